@@ -1,0 +1,81 @@
+"""The choice between the Triton kernels and the plain PyTorch operators."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from fastfusion.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+BACKENDS = ("auto", "fused", "reference")
+
+# A plain global: a ContextVar breaks torch.compile(fullgraph=True) and activation checkpointing.
+_backend = os.environ.get("FASTFUSION_BACKEND") or "auto"
+_has_triton = find_spec("triton") is not None
+_warned: set[tuple[str, str]] = set()
+
+
+def current_backend() -> str:
+    """The backend in force: "auto", "fused" or "reference"."""
+    if _backend not in BACKENDS:
+        raise InputError(f"FASTFUSION_BACKEND must be one of {', '.join(BACKENDS)}, not {_backend!r}")
+    return _backend
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Choose the backend for the whole process, for the length of a `with` block.
+
+    "auto" takes the kernels for CUDA tensors and plain PyTorch elsewhere. "fused" raises where "auto" would fall
+    back. "reference" always takes the literal formulas.
+    """
+    global _backend
+    if name not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {name!r}")
+    previous, _backend = _backend, name
+    try:
+        yield
+    finally:
+        _backend = previous
+
+
+def interpreting() -> bool:
+    """Whether Triton runs kernels in its interpreter, which accepts CPU tensors."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _obstacle(x: "Tensor") -> str | None:
+    import torch
+
+    if not _has_triton:
+        return "Triton is not installed"
+    if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return f"the kernels take float32, float16 and bfloat16, not {x.dtype}"
+    if x.is_cuda:
+        return None
+    if not (x.is_cpu and interpreting()):
+        return f"the input is on {x.device}; use a CUDA device, or set TRITON_INTERPRET=1 for CPU tensors"
+    return "Triton's interpreter computes bfloat16 wrongly" if x.dtype == torch.bfloat16 else None
+
+
+def runs_fused(operator: str, x: "Tensor", limit: str | None = None) -> bool:
+    """Whether this call takes the kernels. `limit` says why they cannot serve it, if its shape is the cause."""
+    import torch
+
+    backend = current_backend()
+    if backend == "reference" or (backend == "auto" and not x.is_cuda):
+        return False
+    limit = _obstacle(x) or limit
+    if limit is None:
+        return True
+    if backend == "fused":
+        raise RuntimeError(f"{operator} cannot run fused: {limit}")
+    if not torch.compiler.is_compiling() and (operator, limit) not in _warned:
+        _warned.add((operator, limit))
+        warnings.warn(f"{operator} runs in plain PyTorch: {limit}", stacklevel=3)
+    return False

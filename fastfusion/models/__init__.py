@@ -1,0 +1,3 @@
+"""Whole networks, each written once for both backends."""
+
+__all__: list[str] = []

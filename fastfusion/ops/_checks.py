@@ -1,0 +1,34 @@
+"""Argument checks shared by the operators. Each error names the argument."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def check_tensor(
+    name: str, x: object, shape: Sequence[int | str], like: Tensor | None = None, dtype: torch.dtype | None = None
+) -> None:
+    """Require a tensor of `shape`, on `like`'s device, of `dtype` or else of any floating dtype.
+
+    A number in `shape` must match; a string names a free size.
+    """
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    fits = x.ndim == len(shape)
+    for size, wanted in zip(x.shape, shape, strict=False):
+        fits = fits and (isinstance(wanted, str) or size == wanted)
+    if not fits:
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(x.shape)}")
+    if not x.is_floating_point() if dtype is None else x.dtype != dtype:
+        raise TypeError(f"{name} must have {'a floating dtype' if dtype is None else f'dtype {dtype}'}, not {x.dtype}")
+    if like is not None and x.device != like.device:
+        raise ValueError(f"{name} must be on {like.device}, with the other inputs, not on {x.device}")
+
+
+def autocast(x: Tensor) -> Tensor:
+    """`x` in the dtype that autocast gives to the inputs of a matrix product."""
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.dtype == torch.float64:
+        return x
+    device = "cuda" if x.is_cuda else "cpu"
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x

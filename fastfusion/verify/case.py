@@ -1,0 +1,34 @@
+"""One row of the table that drives `fastfusion verify`, the contract tests and the offline compile check."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Case:
+    """A call of `ops.<operator>` and of `reference.<operator>`.
+
+    `draw` returns the keyword arguments, as float32 CPU tensors drawn from torch's (seeded) generator and plain values.
+    Floating tensors are cast to the dtype under test and get gradients, except that a `torch.nn.Parameter` stays
+    float32, as under autocast.
+    """
+
+    operator: str
+    label: str
+    draw: Callable[[], dict[str, Any]]
+    batched: tuple[str, ...] = ()
+    """Arguments whose first axis is the batch. A case that names them also goes through the rest of the contract."""
+    buffers: tuple[str, ...] = ()
+    """Floating arguments that stay float32 and get no gradient. Their values after the call count as outputs."""
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
+    compiled_offline: tuple[torch.dtype, ...] = ()
+    """The dtypes in which this case's launches are compiled for every supported GPU."""
+    gpu_only: bool = False
+    """Too large for the interpreter."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.operator}: {self.label}"

@@ -1,0 +1,1 @@
+"""Triton kernels and their launchers. Only `fastfusion.ops` calls them, after checking the arguments."""

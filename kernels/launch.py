@@ -1,0 +1,59 @@
+"""The one way in which kernels are launched, and the facts that launch settings depend on."""
+
+from collections import Counter
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+launches: Counter[str] = Counter()
+"""Launches so far by kernel name: the proof, for tests and `verify`, that a call took the kernels."""
+
+
+class Gpu(NamedTuple):
+    capability: int
+    multiprocessors: int
+    shared_memory: int  # bytes that one program may use
+
+
+assumed_gpu = Gpu(90, 132, 227 * 1024)
+"""Whose settings CPU tensors get, in the interpreter and in offline compiles."""
+
+
+@cache
+def _describe(device: int) -> Gpu:
+    facts = torch.cuda.get_device_properties(device)
+    return Gpu(facts.major * 10 + facts.minor, facts.multi_processor_count, facts.shared_memory_per_block_optin)
+
+
+def gpu(x: Tensor) -> Gpu:
+    """The GPU that holds x."""
+    return _describe(x.get_device()) if x.is_cuda else assumed_gpu
+
+
+def dot_precision(x: Tensor) -> str:
+    """`input_precision` for `tl.dot` on x: TF32 only where torch's own setting allows it."""
+    return "tf32" if x.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
+def ceil_div(a: int, b: int) -> int:
+    # triton.cdiv and triton.next_power_of_2 cost microseconds a call on the host.
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **settings: Any) -> None:
+    """Run `kernel` on the current stream of its first argument's device. An empty grid launches nothing."""
+    if 0 in grid:
+        return
+    launches[kernel.__name__] += 1
+    if first.is_cuda and first.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(first.device):
+            kernel[grid](first, *arguments, **settings)
+    else:
+        kernel[grid](first, *arguments, **settings)

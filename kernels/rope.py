@@ -1,0 +1,35 @@
+"""RoPE inside kernels: the table of cosines and sines, and the rotation of a tile."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastfusion.kernels.launch import power_of_two
+from fastfusion.reference.rope import rope_angles
+
+# Never evicted: a captured CUDA graph keeps reading its table. Lengths round up, so there are few.
+_tables: dict[tuple[int, int, float, torch.device], Tensor] = {}
+
+
+def rope_table(length: int, head_size: int, base: float, device: torch.device) -> Tensor:
+    """float32 [at least length, head_size], with the cosine of pair i at column 2i and its sine at 2i+1."""
+    key = (power_of_two(max(length, 256)), head_size, base, device)
+    table = _tables.get(key)
+    if table is None:
+        angles = rope_angles(*key)
+        table = torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1).float()
+        if table.is_cuda:
+            if torch.cuda.is_current_stream_capturing():
+                return table  # filled only when this graph replays, so nobody else may have it
+            torch.cuda.current_stream(device).synchronize()  # other streams read it later
+        _tables[key] = table
+    return table
+
+
+@triton.jit
+def rotate(x: tl.tensor, turns: tl.tensor, SIGN: tl.constexpr) -> tl.tensor:
+    """Turn the channel pairs of x[rows, D] by the same tile of the table; SIGN = -1 turns back. Returns float32."""
+    cos, sin = tl.split(tl.reshape(turns, (x.shape[0], x.shape[1] // 2, 2)))
+    even, odd = tl.split(tl.reshape(x.to(tl.float32), (x.shape[0], x.shape[1] // 2, 2)))
+    return tl.reshape(tl.join(even * cos - SIGN * odd * sin, SIGN * even * sin + odd * cos), x.shape)
