@@ -1,0 +1,171 @@
+"""Joint layouts: which joint hangs from which, the five body parts, the centre and the mirror pairs."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+PART_NAMES = ("trunk", "left_arm", "right_arm", "left_leg", "right_leg")
+MAX_JOINTS = 256
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A skeleton's topology. Joints are numbered from 0.
+
+    Attributes:
+        parents: each joint's parent. A root is its own parent.
+        parts: the joints of the trunk, the two arms and the two legs. Each joint is in exactly one.
+        centre: the joints whose mean is the body's centre.
+        mirror: the pairs of joints that trade places in a mirror.
+    """
+
+    name: str
+    parents: tuple[int, ...]
+    parts: tuple[tuple[int, ...], ...]
+    centre: tuple[int, ...]
+    mirror: tuple[tuple[int, ...], ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.parts) != len(PART_NAMES) or not all(self.parts):
+            raise ValueError(f"parts must give at least one joint to each of {', '.join(PART_NAMES)}")
+        if self.joints > MAX_JOINTS:
+            raise ValueError(f"{self.joints} joints are more than the limit of {MAX_JOINTS}")
+        mirrored = sum(self.mirror, ())
+        for key, joints in (
+            ("parents", self.parents),
+            ("parts", self.part_order),
+            ("centre", self.centre),
+            ("mirror", mirrored),
+        ):
+            for joint in joints:
+                if type(joint) is not int or not 0 <= joint < self.joints:
+                    raise ValueError(f"{key} names joint {joint!r}, but the joints are 0 to {self.joints - 1}")
+        for joint in range(self.joints):
+            if (count := self.part_order.count(joint)) != 1:
+                raise ValueError(f"joint {joint} must be in exactly one part, but is listed {count} times")
+        if not self.centre:
+            raise ValueError("centre must name at least one joint")
+        if any(len(pair) != 2 for pair in self.mirror) or len(set(mirrored)) != len(mirrored):
+            raise ValueError("mirror must list pairs of joints, each joint at most once")
+
+    @property
+    def joints(self) -> int:
+        return len(self.parents)
+
+    @property
+    def part_order(self) -> tuple[int, ...]:
+        """All joints, sorted by body part."""
+        return sum(self.parts, ())
+
+    @property
+    def mirror_order(self) -> tuple[int, ...]:
+        """For each joint, the joint that takes its place in a mirror."""
+        twins = {a: b for a, b in self.mirror} | {b: a for a, b in self.mirror}
+        return tuple(twins.get(joint, joint) for joint in range(self.joints))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain lists and strings, fit for JSON or TOML."""
+        return {
+            "name": self.name,
+            "parents": list(self.parents),
+            "parts": {name: list(part) for name, part in zip(PART_NAMES, self.parts, strict=True)},
+            "centre": list(self.centre),
+            "mirror": [list(pair) for pair in self.mirror],
+        }
+
+    @classmethod
+    def from_dict(cls, table: Mapping[str, Any]) -> "Layout":
+        """The inverse of `to_dict`. With a list of names under `joints`, joints may be given by name."""
+        required, optional = ("parents", "parts", "centre"), ("name", "joints", "mirror")
+        if unknown := [key for key in table if key not in required + optional]:
+            raise ValueError(f"unknown key {unknown[0]!r}; the keys are {', '.join(required + optional)}")
+        if missing := [key for key in required if key not in table]:
+            raise ValueError(f"the key {missing[0]!r} is missing")
+        if not isinstance(table["parts"], Mapping) or set(table["parts"]) != set(PART_NAMES):
+            raise ValueError(f"parts must be a table with the keys {', '.join(PART_NAMES)}")
+        names = _as_list(table.get("joints", []))
+        if names and not len(set(map(str, names))) == len(names) == len(_as_list(table["parents"])):
+            raise ValueError("joints must give one distinct name for each entry of parents")
+
+        def numbered(joints: Any) -> tuple[int, ...]:
+            return tuple(names.index(j) if isinstance(j, str) and j in names else j for j in _as_list(joints))
+
+        return cls(
+            name=str(table.get("name", "custom")),
+            parents=numbered(table["parents"]),
+            parts=tuple(numbered(table["parts"][part]) for part in PART_NAMES),
+            centre=numbered(table["centre"]),
+            mirror=tuple(numbered(pair) for pair in _as_list(table.get("mirror", []))),
+        )
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _symmetric(
+    name: str,
+    parents: tuple[int, ...],
+    parts: tuple[tuple[int, ...], ...],
+    centre: tuple[int, ...],
+    face_pairs: tuple[tuple[int, int], ...] = (),
+) -> Layout:
+    """A layout whose left and right limbs list their joints in the same order."""
+    _, left_arm, right_arm, left_leg, right_leg = parts
+    limb_pairs = zip(left_arm + left_leg, right_arm + right_leg, strict=True)
+    return Layout(name, parents, parts, centre, (*face_pairs, *limb_pairs))
+
+
+# fmt: off
+NTU25 = _symmetric(
+    "ntu25",
+    parents=(1, 20, 20, 2, 20, 4, 5, 6, 20, 8, 9, 10, 0, 12, 13, 14, 0, 16, 17, 18, 20, 22, 7, 24, 11),
+    parts=((0, 1, 20, 2, 3), (4, 5, 6, 7, 21, 22), (8, 9, 10, 11, 23, 24), (12, 13, 14, 15), (16, 17, 18, 19)),
+    centre=(1,),
+)
+KINECT20 = _symmetric(
+    "kinect20",
+    parents=(1, 2, 2, 2, 2, 4, 5, 6, 2, 8, 9, 10, 0, 12, 13, 14, 0, 16, 17, 18),
+    parts=((0, 1, 2, 3), (4, 5, 6, 7), (8, 9, 10, 11), (12, 13, 14, 15), (16, 17, 18, 19)),
+    centre=(1,),
+)
+COCO17 = _symmetric(
+    "coco17",
+    parents=(0, 0, 0, 1, 2, 0, 0, 5, 6, 7, 8, 0, 0, 11, 12, 13, 14),
+    parts=((0, 1, 2, 3, 4), (5, 7, 9), (6, 8, 10), (11, 13, 15), (12, 14, 16)),
+    centre=(11, 12),
+    face_pairs=((1, 2), (3, 4)),
+)
+MEDIAPIPE33 = _symmetric(
+    "mediapipe33",
+    parents=(0, 0, 1, 2, 0, 4, 5, 3, 6, 0, 0, 0, 0, 11, 12, 13, 14, 15, 16, 15, 16, 15, 16,
+             11, 12, 23, 24, 25, 26, 27, 28, 27, 28),
+    parts=(tuple(range(11)), tuple(range(11, 23, 2)), tuple(range(12, 23, 2)),
+           tuple(range(23, 33, 2)), tuple(range(24, 33, 2))),
+    centre=(23, 24),
+    face_pairs=((1, 4), (2, 5), (3, 6), (7, 8), (9, 10)),
+)
+# fmt: on
+
+BUILT_IN = {layout.name: layout for layout in (NTU25, KINECT20, COCO17, MEDIAPIPE33)}
+BY_JOINT_COUNT = {layout.joints: layout for layout in BUILT_IN.values()}
+
+
+def resolve(layout: str | os.PathLike[str] | Mapping[str, Any] | Layout) -> Layout:
+    """The layout with this name, in this TOML file, or in this dict. Raises ValueError with the cause."""
+    if isinstance(layout, Layout):
+        return layout
+    if isinstance(layout, Mapping):
+        return Layout.from_dict(layout)
+    if isinstance(layout, str) and layout in BUILT_IN:
+        return BUILT_IN[layout]
+    path = Path(layout).expanduser()
+    if not path.is_file():
+        raise ValueError(f"unknown layout {str(layout)!r}: give one of {', '.join(BUILT_IN)}, or a TOML file")
+    try:
+        return Layout.from_dict({"name": path.stem} | tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from error
