@@ -1,0 +1,73 @@
+"""The one fused operator behind `beta_attention`, `axis_attention` and their packed forms, and their common checks."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fastfusion.kernels.attention.layout import forward_buffers, gradient_buffers, unpack
+from fastfusion.ops._checks import check_tensor
+from fastfusion.ops._library import define, differentiable
+
+LARGEST_HEAD = 128
+
+# Without k and v, q is packed. `kernels.attention.layout` explains the layouts.
+_ARGUMENTS = (
+    "Tensor q, Tensor? k, Tensor? v, Tensor? mask, Tensor? betas,"
+    " str layout, float beta, float? rope_base, float scale, bool causal"
+)
+
+
+def _fake_forward(q: Tensor, k: Tensor | None, v: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    _, _, layout, *_ = rest
+    return forward_buffers(unpack(q, k, v)[0], layout)
+
+
+def _fake_backward(*arguments: Any) -> list[Tensor]:
+    _, _, _, q, k, v, _, betas, layout, *_ = arguments
+    return gradient_buffers(q, k, v, layout) + ([] if betas is None else [betas.new_empty(betas.shape)])
+
+
+_forward = define(f"attention({_ARGUMENTS}) -> (Tensor, Tensor)", "attention.launchers:forward", _fake_forward)
+_backward = define(
+    f"attention_backward(Tensor dout, Tensor out, Tensor lse, {_ARGUMENTS}) -> Tensor[]",
+    "attention.launchers:backward",
+    _fake_backward,
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.options = inputs[5:]
+
+
+def _gradients(ctx: Any, dout: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    gradients = _backward(dout, *saved, *ctx.options)
+    dbetas = None if saved[-1] is None else gradients.pop()
+    return *gradients, *(None,) * (4 - len(gradients)), dbetas, None, None, None, None, None
+
+
+attention = differentiable(_forward, _save, _gradients)
+
+
+def check_like(name: str, x: Tensor, shape: Sequence[int | str], q: Tensor) -> None:
+    check_tensor(name, x, shape, like=q, dtype=q.dtype)
+
+
+def checked_scale(scale: float | None, name: str, q: Tensor) -> float:
+    """`scale`, or 1/√D for the tensor `name`."""
+    if q.shape[-1] == 0:
+        raise ValueError(f"{name} must have a head size of at least 1")
+    if scale is None:
+        return 1 / math.sqrt(q.shape[-1])
+    if not 0 < scale < math.inf:
+        raise ValueError(f"scale must be positive and finite, not {scale}")
+    return float(scale)
+
+
+def limit(q: Tensor) -> str | None:
+    """Why the kernels cannot serve this shape."""
+    return f"the kernels take head sizes up to {LARGEST_HEAD}" if q.shape[-1] > LARGEST_HEAD else None

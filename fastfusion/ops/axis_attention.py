@@ -1,0 +1,63 @@
+"""Softmax attention along one axis of a modality × time grid."""
+
+import torch
+from torch import Tensor
+
+from fastfusion import reference
+from fastfusion.backend import runs_fused
+from fastfusion.ops._attention import attention, check_like, checked_scale, limit
+from fastfusion.ops._checks import autocast, check_tensor
+
+_LAYOUTS = {"time": "bgth", "modality": "btgh"}
+
+
+def axis_attention(
+    q: Tensor, k: Tensor, v: Tensor, axis: str, *, scale: float | None = None, mask: Tensor | None = None
+) -> Tensor:
+    """softmax(scale · q·kᵀ) · v along one axis, which may have any length.
+
+    Args:
+        q: [B,N,T,H,D], in float32, float16 or bfloat16, with any strides. The kernels take D up to 128.
+        k: the same shape.
+        v: the same shape.
+        axis: "time" attends within each modality, and "modality" within each step.
+        scale: positive; 1/√D by default.
+        mask: bool [B,N,T], True for the tokens that are present. The others may hold anything, NaN included.
+
+    Returns:
+        [B,N,T,H,D]. Absent tokens give zeros and get zero gradients.
+    """
+    q, k, v = autocast(q), autocast(k), autocast(v)
+    check_tensor("q", q, ("B", "N", "T", "H", "D"))
+    check_like("k", k, q.shape, q)
+    check_like("v", v, q.shape, q)
+    scale = checked_scale(scale, "q", q)
+    _check_options(q, axis, mask)
+    if runs_fused("axis_attention", q, limit(q)):
+        return attention(q, k, v, mask, None, _LAYOUTS[axis], 0.0, None, scale, False)[0]
+    return reference.axis_attention(q, k, v, axis, scale=scale, mask=mask)
+
+
+def axis_attention_packed(qkv: Tensor, axis: str, *, scale: float | None = None, mask: Tensor | None = None) -> Tensor:
+    """`axis_attention` from one projection qkv [B,N,T,3,H,D], read in place, to [B,N,T,H,D].
+
+    Its gradient is written as one tensor, which spares the copy that autograd makes for slices.
+    """
+    qkv = autocast(qkv)
+    check_tensor("qkv", qkv, ("B", "N", "T", 3, "H", "D"))
+    scale = checked_scale(scale, "qkv", qkv)
+    _check_options(qkv, axis, mask)
+    if runs_fused("axis_attention_packed", qkv, limit(qkv)):
+        return attention(qkv, None, None, mask, None, _LAYOUTS[axis], 0.0, None, scale, False)[0]
+    return reference.axis_attention_packed(qkv, axis, scale=scale, mask=mask)
+
+
+def check_axis(axis: str) -> None:
+    if axis not in _LAYOUTS:
+        raise ValueError(f'axis must be "time" or "modality", not {axis!r}')
+
+
+def _check_options(q: Tensor, axis: str, mask: Tensor | None) -> None:
+    check_axis(axis)
+    if mask is not None:
+        check_tensor("mask", mask, q.shape[:3], like=q, dtype=torch.bool)

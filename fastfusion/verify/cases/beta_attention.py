@@ -1,0 +1,99 @@
+"""Up to 64 tokens take the single-tile kernels, up to 256 the resident ones, and the rest the streamed ones."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfusion.verify.case import Case
+
+HALF, SINGLE = (torch.bfloat16,), (torch.float32,)
+
+
+def _draw(
+    queries: int,
+    keys: int,
+    head_size: int,
+    *,
+    heads: int = 1,
+    masked: bool = False,
+    learned: bool = False,
+    values: Callable[[Tensor], Tensor] = lambda x: x,
+    **options: Any,
+) -> dict[str, Any]:
+    """A masked call has NaN in its hidden keys, and a second sample that hides them all."""
+    batch = 2 if masked else 1
+    q, k = values(torch.randn(batch, heads, queries, head_size)), values(torch.randn(batch, heads, keys, head_size))
+    v = torch.randn(k.shape)
+    if masked:
+        mask = torch.rand(batch, keys) < 0.7
+        mask[0, 0], mask[0, -1], mask[1] = False, True, False
+        k, v = (x.masked_fill(~mask[:, None, :, None], torch.nan) for x in (k, v))
+        options["mask"] = mask
+    if learned:
+        options["beta"] = torch.nn.Parameter(torch.rand(heads) * 4 + 0.1)
+    return {"q": q, "k": k, "v": v, **options}
+
+
+def _draw_packed(length: int, head_size: int, **options: Any) -> dict[str, Any]:
+    call = _draw(length, length, head_size, **options)
+    return {"qkv": torch.stack([call.pop(name).transpose(1, 2) for name in "qkv"], dim=2), **call}
+
+
+def _case(
+    label: str, *sizes: int, offline: tuple[torch.dtype, ...] = (), gpu_only: bool = False, **options: Any
+) -> Case:
+    """Three sizes are Lq, Lk and D; two are the L and D of a packed call."""
+    operator, draw = ("beta_attention", _draw) if len(sizes) == 3 else ("beta_attention_packed", _draw_packed)
+    return Case(operator, label, partial(draw, *sizes, **options), compiled_offline=offline, gpu_only=gpu_only)
+
+
+def _small(packed: bool) -> dict[str, Any]:
+    tensors = {"qkv": torch.randn(2, 11, 3, 2, 16)} if packed else {name: torch.randn(2, 2, 11, 16) for name in "qkv"}
+    return {**tensors, "mask": torch.rand(2, 11) < 0.8, "beta": torch.nn.Parameter(torch.rand(2) + 0.5)}
+
+
+def _extremes(length: int) -> list[Case]:
+    case = partial(_case, beta=0.5)
+    return [
+        case(f"logits of ±1e4, {length} tokens", length, length, 16, values=lambda x: 55 * x),
+        case(f"mean 1,000, {length} tokens", length, length, 16, values=lambda x: x + 1000),
+        case(f"constant q and k, {length} tokens", length, length, 16, values=torch.ones_like, rope=False),
+        case(f"all-zero q and k, {length} tokens", length, length, 16, values=torch.zeros_like),
+        case(f"masked, β = 0, {length} tokens", length, length, 16, masked=True, beta=0.0),
+        case(
+            f"masked, causal, learned β, {length} tokens", length, 16, heads=2, masked=True, causal=True, learned=True
+        ),
+    ]
+
+
+CASES = [
+    Case("beta_attention", "small", partial(_small, False), batched=("q", "k", "v", "mask")),
+    Case("beta_attention_packed", "small", partial(_small, True), batched=("qkv", "mask")),
+    _case("one token", 1, 1, 2, heads=3),
+    _case("3 queries, 5 keys, causal", 3, 5, 8, heads=5, causal=True, learned=True),
+    _case("odd head size", 17, 13, 7, rope=False, beta=0.0),
+    _case("31 tokens, D = 128", 31, 128, rope_base=100.0),
+    _case("64 tokens, D = 128", 64, 128),
+    _case("65 tokens, D = 40", 65, 40, heads=2, beta=30.0),
+    _case("128 tokens, D = 128", 128, 128),
+    _case("150 tokens, D = 16", 150, 16, heads=3),
+    _case("150 tokens, D = 32", 150, 32, scale=0.4),
+    _case("150 tokens, D = 64", 150, 64),
+    _case("131 queries, 157 keys, causal", 131, 157, 24, causal=True),
+    _case("256 tokens, D = 64", 256, 64, rope=False),
+    _case("257 tokens, D = 64", 257, 64),
+    _case("263 tokens, D = 128, causal", 263, 128, causal=True),
+    _case("1 query, 300 keys", 1, 300, 32, heads=2),
+    _case("70 queries, 199 keys, causal", 70, 199, 72, causal=True),
+    _case("199 queries, 70 keys, causal", 199, 70, 6, causal=True, learned=True),
+    _case("1,024 tokens, D = 64", 1024, 64, heads=4, learned=True, gpu_only=True),
+    _case("2,053 tokens, D = 128, causal", 2053, 2053, 128, heads=2, causal=True, gpu_only=True),
+    _case("RoPE up to position 32,767", 16, 32768, 64, values=lambda x: 2 * x, gpu_only=True),
+    _case("32,768 queries", 32768, 16, 64, gpu_only=True),
+    *_extremes(7),
+    *_extremes(67),
+    *_extremes(259),
+]

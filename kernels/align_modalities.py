@@ -1,0 +1,193 @@
+"""MCANet's fusion. A program owns a few steps of one sample, and passes once over their modalities.
+
+At each step the *lead* is the first modality that is present, and the later present ones *follow* it.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastfusion.kernels.launch import ceil_div, launch, power_of_two
+from fastfusion.reference.align_modalities import LEAST_NORM as _LEAST_NORM
+
+LEAST_NORM = tl.constexpr(_LEAST_NORM)
+
+
+@triton.jit
+def _own_steps(steps: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    blocks = tl.cdiv(steps, ROWS)
+    step = tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS)
+    return (tl.program_id(0) // blocks).to(tl.int64), step.to(tl.int64), step < steps
+
+
+@triton.jit
+def _present(mask: tl.tensor, own: tl.tuple, n: tl.tensor, steps: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    batch, step, inside = own
+    return inside if mask is None else tl.load(mask + (batch * N + n) * steps + step, inside, False)
+
+
+@triton.jit
+def _find_lead(mask: tl.tensor, own: tl.tuple, steps: tl.tensor, N: tl.constexpr) -> tl.tuple:
+    """Each step's lead, and whether it has one. A step without one names modality 0."""
+    lead, found = tl.zeros(own[1].shape, tl.int64), _present(mask, own, 0, steps, N)
+    if mask is not None:
+        for n in tl.static_range(1, N):
+            present = _present(mask, own, n, steps, N)
+            lead = tl.where(present & ~found, n, lead)
+            found |= present
+    return lead, found
+
+
+@triton.jit
+def _tile(x: tl.tuple, own: tl.tuple, n: tl.tensor, wanted: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Pointers to modality n of x = (tensor, batch stride, modality stride, step stride), and their mask."""
+    channel = tl.arange(0, triton.next_power_of_2(C))
+    starts = own[0] * x[1] + tl.cast(n, tl.int64) * x[2] + own[1] * x[3]
+    return x[0] + starts[:, None] + channel[None, :], wanted[:, None] & (channel < C)[None, :]
+
+
+@triton.jit
+def _load(x: tl.tuple, own: tl.tuple, n: tl.tensor, wanted: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    pointers, cells = _tile(x, own, n, wanted, C)
+    return tl.load(pointers, cells, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _store(x: tl.tuple, own: tl.tuple, n: tl.tensor, wanted: tl.tensor, tile: tl.tensor, C: tl.constexpr) -> None:
+    pointers, cells = _tile(x, own, n, wanted, C)
+    tl.store(pointers, tile, cells)
+
+
+@triton.jit
+def _inverse_norm(tile: tl.tensor) -> tl.tuple:
+    """1 / norm, and the factor that the norm's own gradient brings: 1 / norm², or 0 where the norm is clamped."""
+    norm = tl.sqrt(tl.sum(tile * tile, 1))
+    inverse = 1 / tl.where(norm < LEAST_NORM, LEAST_NORM, norm)
+    return inverse, tl.where(norm < LEAST_NORM, 0.0, inverse * inverse)
+
+
+@triton.jit(do_not_specialize=["steps"])
+def align_forward(
+    means: tl.tensor,
+    pairs: tl.tensor,
+    x: tl.tuple,
+    mask: tl.tensor,
+    fused: tl.tuple,
+    steps: tl.tensor,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """`means` and `pairs` are [program, N-1]: the mean cosine over this program's paired steps, and their number."""
+    own = _own_steps(steps, ROWS)
+    lead, found = _find_lead(mask, own, steps, N)
+    main = _load(x, own, lead, found, C)
+    main_inverse, _ = _inverse_norm(main)
+    total = main
+    for n in tl.static_range(1, N):
+        follows = _present(mask, own, n, steps, N) & (lead < n)
+        other = _load(x, own, n, follows, C)
+        cos = tl.sum(main * other, 1) * main_inverse * _inverse_norm(other)[0]
+        total += tl.sigmoid(cos)[:, None] * other
+
+        paired = follows & (lead == 0)
+        count = tl.sum(paired.to(tl.float32))
+        at = tl.program_id(0).to(tl.int64) * (N - 1) + n - 1
+        tl.store(means + at, tl.sum(tl.where(paired, cos, 0.0)) / tl.maximum(count, 1.0))
+        tl.store(pairs + at, count)
+    _store(fused, own, 0, own[2], total, C)
+
+
+@triton.jit(do_not_specialize=["steps"])
+def align_backward(
+    pairs: tl.tensor,
+    dsimilarity: tl.tensor,
+    x: tl.tuple,
+    mask: tl.tensor,
+    dfused: tl.tuple,
+    dx: tl.tuple,
+    steps: tl.tensor,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    own = _own_steps(steps, ROWS)
+    batch, _, inside = own
+    lead, found = _find_lead(mask, own, steps, N)
+    main = _load(x, own, lead, found, C)
+    incoming = tl.zeros_like(main) if dfused is None else _load(dfused, own, 0, found, C)
+    main_inverse, main_shrink = _inverse_norm(main)
+    dmain = incoming
+    for n in tl.static_range(1, N):
+        follows = _present(mask, own, n, steps, N) & (lead < n)
+        other = _load(x, own, n, follows, C)
+        other_inverse, other_shrink = _inverse_norm(other)
+        cos = tl.sum(main * other, 1) * main_inverse * other_inverse
+        gate = tl.sigmoid(cos)
+
+        dcos = tl.sum(incoming * other, 1) * gate * (1 - gate)
+        if dsimilarity is not None:
+            at = batch * (N - 1) + n - 1
+            dmean = tl.load(dsimilarity + at) / tl.maximum(tl.load(pairs + at), 1.0)
+            dcos += tl.where(follows & (lead == 0), dmean, 0.0)
+        across, along = (dcos * main_inverse * other_inverse)[:, None], dcos * cos
+        dother = gate[:, None] * incoming + across * main - (along * other_shrink)[:, None] * other
+        _store(dx, own, n, inside & (lead != n), tl.where(follows[:, None], dother, 0.0), C)
+        dmain += across * other - (along * main_shrink)[:, None] * main
+    _store(dx, own, lead, inside, dmain, C)
+    if mask is not None:
+        _store(dx, own, 0, inside & (lead != 0), tl.zeros_like(main), C)
+
+
+@cache
+def _settings(modalities: int, steps: int, channels: int, backward: bool) -> dict[str, Any]:
+    width = power_of_two(channels)
+    rows = max(min((1024 if backward else 4096) // width, 8 if steps <= 8 else 64), 1)
+    return {"N": modalities, "C": channels, "ROWS": rows, "num_warps": min(max(rows * width // 512, 1), 16)}
+
+
+def _operand(x: Tensor) -> tuple[Any, ...]:
+    """[B,N,T,C] or [B,T,C] with its strides, and with adjacent channels."""
+    x = x if x.stride(-1) == 1 else x.contiguous()
+    strides = x.stride()
+    return x, strides[0], strides[1] if len(strides) == 4 else 0, strides[-2]
+
+
+def forward(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    batch, modalities, steps, channels = x.shape
+    settings = _settings(modalities, steps, channels, False)
+    blocks = ceil_div(steps, settings["ROWS"])
+    fused = x.new_empty((batch, steps, channels))
+    means = x.new_empty((batch * blocks, modalities - 1), dtype=torch.float32)
+    pairs = torch.empty_like(means)
+    mask = None if mask is None else mask.contiguous()
+    launch(align_forward, (batch * blocks,), means, pairs, _operand(x), mask, _operand(fused), steps, **settings)
+    if blocks == 1:
+        return fused, means, pairs
+    sums, pairs = (y.view(batch, blocks, modalities - 1).sum(1) for y in (means * pairs, pairs))
+    return fused, sums / pairs.clamp(min=1), pairs
+
+
+def backward(
+    x: Tensor, mask: Tensor | None, pairs: Tensor, dfused: Tensor | None, dsimilarity: Tensor | None
+) -> Tensor:
+    batch, modalities, steps, channels = x.shape
+    settings = _settings(modalities, steps, channels, True)
+    dx = x.new_empty(x.shape)
+    launch(
+        align_backward,
+        (batch * ceil_div(steps, settings["ROWS"]),),
+        pairs.contiguous(),
+        None if dsimilarity is None else dsimilarity.contiguous(),
+        _operand(x),
+        None if mask is None else mask.contiguous(),
+        None if dfused is None else _operand(dfused),
+        _operand(dx),
+        steps,
+        **settings,
+    )
+    return dx

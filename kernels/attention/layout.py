@@ -1,0 +1,36 @@
+"""Where the operators keep their axes, and the buffers that the kernels fill. Needs no Triton.
+
+The kernels see every call as batch × group × head sequences of tokens. A layout names the axes in front of the
+channels by those initials: "bht" is [B,H,L,D], and "btgh" is [B,N,T,H,D] attended along N. A packed tensor has one
+more axis, for q, k and v, in front of the last two.
+"""
+
+import torch
+from torch import Tensor
+
+
+def unpack(q: Tensor, k: Tensor | None = None, v: Tensor | None = None) -> tuple[Tensor, ...]:
+    """q, k and v; a lone tensor is packed."""
+    return q.unbind(-3) if k is None or v is None else (q, k, v)
+
+
+def _empty_like(x: Tensor, layout: str) -> Tensor:
+    if layout == "bht" and x.stride(1) < x.stride(2):  # stays a transposed [B,L,H,D], so that merging heads is free
+        return torch.empty_permuted(x.shape, (0, 2, 1, 3), dtype=x.dtype, device=x.device)
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+def forward_buffers(q: Tensor, layout: str) -> tuple[Tensor, Tensor]:
+    """The output, and each row's log-sum-exp over the scale, as [batch, group·head, token].
+
+    The lse needs more digits than the output: beside a score of 1e4, float32 keeps only three of a weight.
+    """
+    shape = q.shape
+    members = shape[layout.index("h")] * (shape[layout.index("g")] if "g" in layout else 1)
+    precise = torch.float64 if q.dtype == torch.float32 else torch.float32
+    return _empty_like(q, layout), q.new_empty((shape[0], members, shape[layout.index("t")]), dtype=precise)
+
+
+def gradient_buffers(q: Tensor, k: Tensor | None, v: Tensor | None, layout: str) -> list[Tensor]:
+    """One buffer for each input that is there."""
+    return [_empty_like(x, layout) for x in (q, k, v) if x is not None]
