@@ -1,3 +1,5 @@
 """Whole networks, each written once for both backends."""
 
-__all__: list[str] = []
+from fastfusion.models.maformer import MAFormer
+
+__all__ = ["MAFormer"]

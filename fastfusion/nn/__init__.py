@@ -1,11 +1,24 @@
 """Drop-in modules. They own the parameters and call `ops`."""
 
 from fastfusion.nn.axis_attention import AxisAttention
+from fastfusion.nn.batch_norm_act import BatchNormAct, ConvNormAct
 from fastfusion.nn.beta_attention import BetaAttention
+from fastfusion.nn.csa import CSA, MAG
+from fastfusion.nn.ftmt import FTMT
+from fastfusion.nn.maa import MAA
 from fastfusion.nn.mcanet import MCANet
+from fastfusion.nn.stacked import AddLayerNorm, LinearAct
 
 __all__ = [
+    "CSA",
+    "FTMT",
+    "MAA",
+    "MAG",
+    "AddLayerNorm",
     "AxisAttention",
+    "BatchNormAct",
     "BetaAttention",
+    "ConvNormAct",
+    "LinearAct",
     "MCANet",
 ]

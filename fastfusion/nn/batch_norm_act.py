@@ -1,0 +1,82 @@
+"""Batch norm with its residual and activation, alone or behind a convolution."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from fastfusion import ops
+
+
+class BatchNormAct(nn.Module):
+    """`ops.batch_norm_act` on [B,C,...]. Its state loads from and into `torch.nn.BatchNorm1d`, 2d and 3d."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    # Not a subclass of torch's batch norm: tools that replace those would silently drop the activation.
+    def __init__(self, channels: int, negative_slope: float = 1.0, eps: float = 1e-5, momentum: float = 0.1) -> None:
+        super().__init__()
+        self.negative_slope, self.eps, self.momentum = negative_slope, eps, momentum
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+        self.register_buffer("running_mean", torch.zeros(channels))
+        self.register_buffer("running_var", torch.ones(channels))
+        self.register_buffer("num_batches_tracked", torch.tensor(0))
+
+    def forward(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        *,
+        input_bias: Tensor | None = None,
+        sample_weight: Tensor | None = None,
+    ) -> Tensor:
+        y = ops.batch_norm_act(
+            x,
+            self.running_mean,
+            self.running_var,
+            self.weight,
+            self.bias,
+            training=self.training,
+            momentum=self.momentum,
+            eps=self.eps,
+            residual=residual,
+            negative_slope=self.negative_slope,
+            input_bias=input_bias,
+            sample_weight=sample_weight,
+        )
+        if self.training:
+            self.num_batches_tracked.add_(1)
+        return y
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, negative_slope={self.negative_slope}, eps={self.eps}, momentum={self.momentum}"
+
+
+class ConvNormAct(nn.Module):
+    """A size-keeping 2D convolution, then `BatchNormAct`, which also applies the convolution's bias."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel: tuple[int, int] = (1, 1), negative_slope: float = 1.0
+    ) -> None:
+        super().__init__()
+        self.negative_slope = negative_slope
+        self.conv = nn.Conv2d(in_channels, out_channels, kernel, padding=(kernel[0] // 2, kernel[1] // 2))
+        self.norm: BatchNormAct | None = BatchNormAct(out_channels, negative_slope)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None, *, sample_weight: Tensor | None = None) -> Tensor:
+        y = F.conv2d(x, self.conv.weight, padding=self.conv.padding)
+        if self.norm is None:
+            return ops.bias_act(y, self.conv.bias, residual=residual, negative_slope=self.negative_slope)
+        return self.norm(y, residual, input_bias=self.conv.bias, sample_weight=sample_weight)
+
+    def fold_batch_norm(self) -> None:
+        """Move the running statistics into the convolution's weights, for inference."""
+        if (norm := self.norm) is not None:
+            weight, self.conv.bias = fuse_conv_bn_weights(
+                self.conv.weight, self.conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+            )
+            weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+            self.conv.weight, self.norm = weight, None

@@ -1,0 +1,120 @@
+"""MAFormer's attention unit."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastfusion import ops
+from fastfusion.nn.batch_norm_act import BatchNormAct, ConvNormAct
+from fastfusion.nn.csa import CSA
+from fastfusion.ops.pooled_attention import ACTIVATIONS
+from fastfusion.reference.rope import rope_angles, rotate
+from fastfusion.reference.softmax_beta import softmax_beta
+
+NEGATIVE_SLOPE = 0.1
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+class MAA(nn.Module):
+    """Attention over the tokens of [B,C,S,L], a 1×5 convolution and a CSA, each with the same residual.
+
+    `attention`: "pooled" shares one map among the segments and applies it to x itself; "segment" projects values too,
+    and attends within each segment. `activation`: "softmax" (Softmax-β), or "tanh" or "relu" for the pooled map.
+    `learn_beta` trains a positive β for each head, starting at `beta`. `position`: "rope", "sinusoidal" (added to the
+    projection's input) or "none". `feed_forward`: "csa", or "conv" for a 1×1 convolution in its place.
+    """
+
+    encoding: Tensor | None
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        tokens: int,
+        *,
+        heads: int = 3,
+        groups: int = 16,
+        attention: str = "pooled",
+        activation: str = "softmax",
+        beta: float = 1.0,
+        learn_beta: bool = False,
+        position: str = "rope",
+        feed_forward: str = "csa",
+    ) -> None:
+        super().__init__()
+        _check_choice("attention", attention, ("pooled", "segment"))
+        _check_choice(
+            f"activation of {attention} attention", activation, ACTIVATIONS[: 3 if attention == "pooled" else 1]
+        )
+        _check_choice("position", position, ("rope", "sinusoidal", "none"))
+        _check_choice("feed_forward", feed_forward, ("csa", "conv"))
+        multiple = 8 if position == "rope" else 4
+        if out_channels < 1 or out_channels % multiple:
+            raise ValueError(
+                f"a width must be a multiple of {multiple} (a head is a quarter of it), not {out_channels}"
+            )
+        if not 0 <= beta < math.inf or (learn_beta and (beta == 0 or activation != "softmax")):
+            raise ValueError(f"beta must be at least 0, and can be learned only if positive and under softmax: {beta}")
+
+        pooled, head_size = attention == "pooled", out_channels // 4
+        self.in_channels, self.tokens, self.heads, self.head_size = in_channels, tokens, heads, head_size
+        self.activation, self.beta, self.rope = activation, beta, position == "rope"
+        self.projection = nn.Linear(in_channels, (2 if pooled else 3) * heads * head_size)
+        self.alpha = nn.Parameter(torch.ones(heads))
+        self.prior = nn.Parameter(torch.full((heads, tokens, tokens), 1 / tokens)) if pooled else None
+        self.log_beta = nn.Parameter(torch.full((heads,), math.log(beta))) if learn_beta else None
+        encoding = None
+        if position == "sinusoidal":
+            angles = rope_angles(tokens, in_channels, 10000.0, torch.device("cpu"))
+            encoding = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)[:, :in_channels].float()
+        self.register_buffer("encoding", encoding, persistent=False)
+
+        self.shortcut = ConvNormAct(in_channels, out_channels) if in_channels != out_channels else None
+        self.merge = ConvNormAct(heads * (in_channels if pooled else head_size), out_channels, (1, 5), NEGATIVE_SLOPE)
+        self.csa = CSA(out_channels, groups) if feed_forward == "csa" else None
+        self.feed_forward: BatchNormAct | ConvNormAct = (
+            BatchNormAct(out_channels, NEGATIVE_SLOPE)
+            if feed_forward == "csa"
+            else ConvNormAct(out_channels, out_channels, negative_slope=NEGATIVE_SLOPE)
+        )
+
+    def _project(self, x: Tensor) -> Tensor:
+        """[B,C,S,L] -> [B,S,L,2 or 3,H,D]"""
+        if x.ndim != 4 or x.shape[1] != self.in_channels or x.shape[3] != self.tokens:
+            raise ValueError(f"x must have shape [B, {self.in_channels}, S, {self.tokens}], not {list(x.shape)}")
+        x = x.permute(0, 2, 3, 1)
+        x = x if self.encoding is None else x + self.encoding.to(x.dtype)
+        return self.projection(x).unflatten(-1, (-1, self.heads, self.head_size))
+
+    def _beta(self) -> float | Tensor:
+        return self.beta if self.log_beta is None else self.log_beta.exp()
+
+    def _map_options(self) -> dict[str, Any]:
+        learned = {"alpha": self.alpha, "prior": self.prior, "beta": self._beta()}
+        return {**learned, "rope": self.rope, "activation": self.activation}
+
+    def attention_map(self, x: Tensor) -> Tensor:
+        """[B,H,L,L], for drawing. Per-segment attention gives the mean of its segments' maps."""
+        q, k = self._project(x).unbind(3)[:2]
+        if self.prior is not None:
+            return ops.attention_map(q, k, **self._map_options())
+        q, k = (rotate(t.transpose(2, 3)) if self.rope else t.transpose(2, 3) for t in (q, k))
+        return self.alpha[:, None, None] * softmax_beta(q @ k.mT / self.head_size**0.5, self._beta()).mean(1)
+
+    def forward(self, x: Tensor, *, sample_weight: Tensor | None = None) -> Tensor:
+        """`sample_weight` [B] is that of `ops.batch_norm_act`."""
+        projected = self._project(x)
+        if self.prior is not None:
+            heads = ops.pooled_attention_packed(projected, x.permute(0, 2, 3, 1), **self._map_options())
+        else:
+            heads = ops.beta_attention_packed(projected.flatten(0, 1), beta=self._beta(), rope=self.rope)
+            heads = (heads * self.alpha[:, None].to(heads.dtype)).unflatten(0, projected.shape[:2])
+        residual = x if self.shortcut is None else self.shortcut(x, sample_weight=sample_weight)
+        z = self.merge(heads.flatten(3).permute(0, 3, 1, 2), residual, sample_weight=sample_weight)
+        return self.feed_forward(z if self.csa is None else self.csa(z), residual, sample_weight=sample_weight)

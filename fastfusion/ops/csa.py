@@ -1,0 +1,130 @@
+"""CSA, and MAG on the same kernels."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfusion.backend import current_backend, runs_fused
+from fastfusion.ops._checks import check_tensor
+from fastfusion.ops._library import define, differentiable
+from fastfusion.reference.csa import csa as literal_csa
+from fastfusion.reference.csa import on_each_part
+from fastfusion.reference.csa_collapsed import collapsed_csa
+from fastfusion.shapes import CsaBuffers, empty_like_dense
+
+MAX_GROUP_CHANNELS = 128
+_WEIGHTS = ("conv1x1_weight", "conv1x1_bias", "conv3x3_weight", "conv3x3_bias", "gn_weight", "gn_bias")
+
+
+def _fake_forward(x: Tensor, parts: list[int], eps: float, *weights: Tensor) -> tuple[Tensor, ...]:
+    return empty_like_dense(x), *CsaBuffers.empty(x, len(parts), weights[-1].shape[-1])
+
+
+def _fake_backward(
+    dy: Tensor, x: Tensor, parts: list[int], weights: list[Tensor], saved: list[Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    sizes = [sum(weight.numel() for weight in some) for some in (weights[:2], weights[2:])]
+    return empty_like_dense(x), x.new_empty(sizes[0], dtype=torch.float32), x.new_empty(sizes[1], dtype=torch.float32)
+
+
+_forward = define(
+    f"csa(Tensor x, int[] parts, float eps, {', '.join(f'Tensor {name}' for name in _WEIGHTS)})"
+    f" -> ({', '.join(['Tensor'] * (1 + len(CsaBuffers._fields)))})",
+    "csa:forward",
+    _fake_forward,
+)
+_backward = define(
+    "csa_backward(Tensor dy, Tensor x, int[] parts, Tensor[] weights, Tensor[] saved) -> (Tensor, Tensor, Tensor)",
+    "csa:backward",
+    _fake_backward,
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, ctx.parts, _, *weights = inputs
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(x, *weights, *output[1:])
+
+
+def _gradients(ctx: Any, dy: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    x, *rest = ctx.saved_tensors
+    weights, saved = rest[: len(_WEIGHTS)], rest[len(_WEIGHTS) :]
+    dx, gate_gradients, other_gradients = _backward(dy, x, ctx.parts, weights, saved)
+    sizes = [weight.numel() for weight in weights]
+    flat = (*gate_gradients.split(sizes[:2]), *other_gradients.split(sizes[2:]))
+    return dx, None, None, *(gradient.view(weight.shape) for gradient, weight in zip(flat, weights, strict=True))
+
+
+_fused = differentiable(_forward, _save, _gradients)
+
+
+def _run(name: str, x: Tensor, parts: list[int], weights: Sequence[Tensor], eps: float) -> Tensor:
+    """`parts` is empty for a plain CSA, whose weights have no leading axis."""
+    check_tensor("x", x, "BCHW")
+    leading = (len(parts),) if parts else ()
+    check_tensor("gn_bias", weights[-1], (*leading, "c"), like=x)
+    c = weights[-1].shape[-1]
+    for argument, weight, shape in zip(_WEIGHTS, weights, [(c, c, 1, 1), (c,), (c, c, 3, 3), (c,), (c,)], strict=False):
+        check_tensor(argument, weight, (*leading, *shape), like=x)
+    if c == 0 or x.shape[1] % c or 0 in x.shape[1:]:
+        raise ValueError(f"x must have a grid and whole groups of {c} channels, but its shape is {list(x.shape)}")
+    if parts and x.shape[3] % sum(parts):
+        raise ValueError(f"x must have whole frames of {sum(parts)} joints on its last axis, not {x.shape[3]} tokens")
+
+    limit = None
+    if c > MAX_GROUP_CHANNELS:
+        limit = f"a group has more than {MAX_GROUP_CHANNELS} channels"
+    elif prod(x.shape[1:]) >= 2**29:
+        limit = "one sample has 2^29 elements or more"
+    if runs_fused(name, x, limit):
+        return _fused(x, parts, eps, *weights)[0]
+    if current_backend() == "auto" and x.is_cpu and weights[0].dtype in (torch.float32, torch.float64):
+        with torch.autocast("cpu", enabled=False):
+            return on_each_part(collapsed_csa, x, parts, weights, eps) if parts else collapsed_csa(x, *weights, eps=eps)
+    return on_each_part(literal_csa, x, parts, weights, eps) if parts else literal_csa(x, *weights, eps=eps)
+
+
+def csa(
+    x: Tensor,
+    conv1x1_weight: Tensor,
+    conv1x1_bias: Tensor,
+    conv3x3_weight: Tensor,
+    conv3x3_bias: Tensor,
+    gn_weight: Tensor,
+    gn_bias: Tensor,
+    *,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Cross-spatial aggregation: gate each group of c channels of x[B,C,H,W] by a map computed from that group.
+
+    All groups share the weights: [c,c,1,1] and [c] for conv1x1, [c,c,3,3] and [c] for conv3x3, [c] and [c] for the
+    group norm. They may be float32 while x is not. The result has x's shape and dtype, under autocast too.
+    x may have any strides; channels-last is fastest. The kernels serve c from 1 to 128.
+    """
+    return _run("csa", x, [], (conv1x1_weight, conv1x1_bias, conv3x3_weight, conv3x3_bias, gn_weight, gn_bias), eps)
+
+
+def mag(
+    x: Tensor,
+    parts: Sequence[int],
+    conv1x1_weight: Tensor,
+    conv1x1_bias: Tensor,
+    conv3x3_weight: Tensor,
+    conv3x3_bias: Tensor,
+    gn_weight: Tensor,
+    gn_bias: Tensor,
+    *,
+    eps: float = 1e-5,
+) -> Tensor:
+    """One CSA for each body part of x[B,C,S,frames·V], where token = frame·V + joint.
+
+    Joints are sorted by part, and `parts` gives each part's joint count, so it sums to V. A part's grid is S rows by
+    frames·(its joints) columns. The weights are those of `csa` with a leading axis of len(parts).
+    """
+    if not parts or any(not isinstance(joints, int) or joints < 1 for joints in parts):
+        raise ValueError(f"parts must be positive joint counts, not {parts!r}")
+    weights = (conv1x1_weight, conv1x1_bias, conv3x3_weight, conv3x3_bias, gn_weight, gn_bias)
+    return _run("mag", x, list(parts), weights, eps)

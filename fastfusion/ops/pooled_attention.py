@@ -1,0 +1,213 @@
+"""Attention with one map for each sample and head, shared by all segments."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fastfusion.backend import runs_fused
+from fastfusion.ops._checks import autocast, check_tensor
+from fastfusion.ops._library import define, differentiable
+from fastfusion.reference.pooled_attention import apply_map as plain_apply_map
+from fastfusion.reference.pooled_attention import attention_map as plain_attention_map
+from fastfusion.shapes import padded_tokens
+
+ACTIVATIONS = ("softmax", "tanh", "relu")
+MAX_TOKENS = 4096
+
+# Between the kernels a map is [B,L,H,padded L]: its rows are the output's (token, head) pairs, in order.
+
+
+def _fake_map(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    (batch, segments, tokens), (heads, head_size) = q.shape[:3], q.shape[-2:]
+    shape = (batch, tokens, heads, padded_tokens(tokens))
+    rotated = q.new_empty((batch, tokens, 2, heads, segments, head_size))
+    return q.new_empty(shape), q.new_empty(shape, dtype=torch.float32), rotated
+
+
+def _fake_map_backward(dmap: Tensor, scores: Tensor, rotated: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    batch, tokens, _, heads, segments, head_size = rotated.shape
+    dqk = rotated.new_empty((batch, segments, tokens, 2, heads, head_size))
+    return dqk, scores.new_empty((heads, tokens, tokens)), scores.new_empty((2, heads))
+
+
+_MAP_SETTINGS = "float beta, float? rope_base, float scale, str activation"
+_map_forward = define(  # without k, q is packed
+    f"attention_map(Tensor q, Tensor? k, Tensor? prior, Tensor? alpha, Tensor? betas, {_MAP_SETTINGS})"
+    " -> (Tensor, Tensor, Tensor)",
+    "pooled_attention:map_forward",
+    _fake_map,
+)
+_map_backward = define(
+    f"attention_map_backward(Tensor dmap, Tensor scores, Tensor rotated, Tensor? alpha, Tensor? betas, {_MAP_SETTINGS})"
+    " -> (Tensor, Tensor, Tensor)",
+    "pooled_attention:map_backward",
+    _fake_map_backward,
+)
+_apply_forward = define(
+    "apply_map(Tensor map, Tensor x) -> Tensor",
+    "pooled_attention:apply_forward",
+    lambda map, x: x.new_empty((*x.shape[:3], map.shape[2], x.shape[3])),
+)
+_apply_backward = define(
+    "apply_map_backward(Tensor dy, Tensor map, Tensor x) -> (Tensor, Tensor)",
+    "pooled_attention:apply_backward",
+    lambda dy, map, x: (map.new_empty(map.shape), x.new_empty(x.shape)),
+)
+
+
+def _save_map(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    _, k, _, alpha, betas, *ctx.settings = inputs
+    ctx.packed = k is None
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*output[1:], alpha, betas)
+
+
+def _map_gradients(ctx: Any, dmap: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    dqk, dprior, per_head = _map_backward(dmap, *ctx.saved_tensors, *ctx.settings)
+    gradients = (*((dqk, None) if ctx.packed else dqk.unbind(3)), dprior, *per_head.unbind())
+    wanted = ctx.needs_input_grad
+    return *(gradient if needed else None for gradient, needed in zip(gradients, wanted, strict=False)), *[None] * 4
+
+
+_fused_map = differentiable(_map_forward, _save_map, _map_gradients)
+_fused_apply = differentiable(
+    _apply_forward,
+    lambda ctx, inputs, _: ctx.save_for_backward(*inputs),
+    lambda ctx, dy: _apply_backward(dy, *ctx.saved_tensors),
+)
+
+
+def _limit(tokens: int, *samples: int) -> str | None:
+    if tokens > MAX_TOKENS:
+        return f"there are more than {MAX_TOKENS} tokens"
+    return "one sample has 2^30 elements or more" if max(samples) >= 2**30 else None
+
+
+def _attend(
+    name: str,
+    q: Tensor,
+    k: Tensor | None,
+    x: Tensor | None,
+    alpha: Tensor | None,
+    prior: Tensor | None,
+    beta: float | Tensor,
+    rope: bool,
+    rope_base: float,
+    scale: float | None,
+    activation: str,
+) -> Tensor:
+    """The map of q and k (of a packed q, if k is None), applied to x if there is one."""
+    q = autocast(q)
+    if k is None:
+        check_tensor("qk", q, ("B", "S", "L", 2, "H", "D"))
+    else:
+        check_tensor("q", q, "BSLHD")
+        check_tensor("k", k := autocast(k), q.shape, like=q, dtype=q.dtype)
+    (batch, segments, tokens), (heads, head_size) = q.shape[:3], q.shape[-2:]
+    if x is not None:
+        check_tensor("x", x := autocast(x), (batch, segments, tokens, "C"), like=q, dtype=q.dtype)
+    betas = beta if isinstance(beta, Tensor) else None
+    for argument, values, shape in (("alpha", alpha, ()), ("beta", betas, ()), ("prior", prior, (tokens, tokens))):
+        if values is not None:
+            check_tensor(argument, values, (heads, *shape), like=q)
+    if 0 in q.shape[1:] or (rope and head_size % 2):
+        raise ValueError(f"q must have no empty axis but the batch, and an even head size for RoPE: {list(q.shape)}")
+    if betas is None and not 0 <= beta < float("inf"):
+        raise ValueError(f"beta must be finite and at least 0, not {beta}")
+    if not rope_base > 0:
+        raise ValueError(f"rope_base must be positive, not {rope_base}")
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+
+    row = max(segments * 2 * head_size, tokens + 15, 0 if x is None else segments * x.shape[3])
+    if not runs_fused(name, q, _limit(tokens, tokens * heads * row)):
+        q, k = q.unbind(3) if k is None else (q, k)
+        map = plain_attention_map(
+            q,
+            k,
+            alpha=alpha,
+            prior=prior,
+            beta=beta,
+            rope=rope,
+            rope_base=rope_base,
+            scale=scale,
+            activation=activation,
+        )
+        return map if x is None else plain_apply_map(map, x)
+    scale = 1 / (segments * head_size**0.5) if scale is None else scale
+    number = float(beta) if betas is None else 0.0
+    map = _fused_map(q, k, prior, alpha, betas, number, rope_base if rope else None, scale, activation)[0]
+    return map[..., :tokens].transpose(1, 2) if x is None else _fused_apply(map, x)
+
+
+def attention_map(
+    q: Tensor,
+    k: Tensor,
+    *,
+    alpha: Tensor | None = None,
+    prior: Tensor | None = None,
+    beta: float | Tensor = 1.0,
+    rope: bool = True,
+    rope_base: float = 10000.0,
+    scale: float | None = None,
+    activation: str = "softmax",
+) -> Tensor:
+    """alpha · Softmax-β(scale · Σ_segments rope(q)·rope(k)ᵀ) + prior: q, k [B,S,L,H,D] -> [B,H,L,L].
+
+    `alpha` is [H] and `prior` [H,L,L]. `beta` is a number at least 0, or a tensor [H] that gets a gradient. `scale`
+    defaults to 1/(S·√D). `activation` may put "tanh" or "relu" in Softmax-β's place. RoPE needs an even D.
+    """
+    check_tensor("k", k, "BSLHD")
+    return _attend("attention_map", q, k, None, alpha, prior, beta, rope, rope_base, scale, activation)
+
+
+def apply_map(map: Tensor, x: Tensor) -> Tensor:
+    """Mix the tokens of every segment of x[B,S,L,C] by map[B,H,L,L]. Returns [B,S,L,H,C]."""
+    check_tensor("x", x := autocast(x), "BSLC")
+    batch, _, tokens, _ = x.shape
+    check_tensor("map", map := autocast(map), (batch, "H", tokens, tokens), like=x, dtype=x.dtype)
+    if not runs_fused("apply_map", x, _limit(tokens, prod(x.shape[1:]) * map.shape[1], prod(map.shape[1:]))):
+        return plain_apply_map(map, x)
+    return _fused_apply(F.pad(map.transpose(1, 2), (0, padded_tokens(tokens) - tokens)), x)
+
+
+def pooled_attention(
+    q: Tensor,
+    k: Tensor,
+    x: Tensor,
+    *,
+    alpha: Tensor | None = None,
+    prior: Tensor | None = None,
+    beta: float | Tensor = 1.0,
+    rope: bool = True,
+    rope_base: float = 10000.0,
+    scale: float | None = None,
+    activation: str = "softmax",
+) -> Tensor:
+    """`apply_map(attention_map(q, k, ...), x)`: q, k [B,S,L,H,D] and x [B,S,L,C] -> [B,S,L,H,C].
+
+    Under autocast, q, k and x take its dtype; otherwise they must share one. The kernels serve up to 4,096 tokens.
+    """
+    check_tensor("k", k, "BSLHD")
+    check_tensor("x", x, "BSLC")
+    return _attend("pooled_attention", q, k, x, alpha, prior, beta, rope, rope_base, scale, activation)
+
+
+def pooled_attention_packed(
+    qk: Tensor,
+    x: Tensor,
+    *,
+    alpha: Tensor | None = None,
+    prior: Tensor | None = None,
+    beta: float | Tensor = 1.0,
+    rope: bool = True,
+    rope_base: float = 10000.0,
+    scale: float | None = None,
+    activation: str = "softmax",
+) -> Tensor:
+    """`pooled_attention` on one projection qk[B,S,L,2,H,D], whose gradient is written in one piece."""
+    check_tensor("x", x, "BSLC")
+    return _attend("pooled_attention", qk, None, x, alpha, prior, beta, rope, rope_base, scale, activation)

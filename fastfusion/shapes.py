@@ -1,0 +1,67 @@
+"""Shapes and strides of the kernels' outputs, shared by the launchers and by the fakes that torch.compile traces."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+NORM_TILE = 4096
+"""Elements in a tile of the batch-norm kernels, which keep one sign bit for each."""
+
+
+def channels_last(x: Tensor) -> bool:
+    """Whether x[B,C,...] is best walked with its channels innermost."""
+    return x.stride(1) == 1 or all(size == 1 for size in x.shape[2:])
+
+
+def empty_like_dense(x: Tensor) -> Tensor:
+    """An empty [B,C,...] tensor without gaps: channels-last if x is, else contiguous."""
+    if not channels_last(x):
+        return x.new_empty(x.shape)
+    strides, step = [], x.shape[1]
+    for size in reversed(x.shape[2:]):
+        strides.append(step)
+        step *= size
+    return x.new_empty_strided(x.shape, (step, 1, *reversed(strides)))
+
+
+def norm_tile(x: Tensor) -> tuple[int, int]:
+    """Rows and channels in a batch-norm tile of x[B,C,...]. A row is one position of one sample."""
+    channels = 16 if not channels_last(x) or x.shape[1] <= 16 else 32 if x.shape[1] <= 32 else 64
+    return NORM_TILE // channels, channels
+
+
+def empty_signs(x: Tensor, negative_slope: float) -> Tensor:
+    """One bit for each element of each batch-norm tile; nothing where there is no activation."""
+    rows, channels = norm_tile(x)
+    tiles = (x.numel() // x.shape[1] + rows - 1) // rows * ((x.shape[1] + channels - 1) // channels)
+    return x.new_empty((0 if negative_slope == 1 else tiles, NORM_TILE // 32), dtype=torch.int32)
+
+
+def padded_tokens(tokens: int) -> int:
+    """Row length of an attention map inside the kernels: zero-padded, so that rows load in aligned vectors."""
+    return (tokens + 15) // 16 * 16
+
+
+class CsaBuffers(NamedTuple):
+    """What CSA's forward pass leaves for its backward pass. A line is a row or a column of one part's grid."""
+
+    logit: Tensor  # [B,G,H,W], in x's dtype and memory format
+    means: Tensor  # [B,lines,C]
+    gates: Tensor  # [B,lines,C]
+    summary: Tensor  # [B,parts,14,C]; kernels/csa/summary.py names the rows
+    stencil: Tensor  # [parts,9,c]
+
+    @classmethod
+    def empty(cls, x: Tensor, parts: int, c: int) -> "CsaBuffers":
+        (batch, channels, height, width), parts = x.shape, max(parts, 1)
+        lines = (batch, parts * height + width, channels)
+        shapes = (lines, lines, (batch, parts, 14, channels), (parts if batch else 0, 9, c))
+        return cls(cls.empty_map(x, c, x.dtype), *(x.new_empty(shape, dtype=torch.float32) for shape in shapes))
+
+    @staticmethod
+    def empty_map(x: Tensor, c: int, dtype: torch.dtype) -> Tensor:
+        """One value for each group at each position."""
+        (batch, _, height, width), groups = x.shape, x.shape[1] // c
+        strides = (1, width * groups, groups) if channels_last(x) else (height * width, width, 1)
+        return x.new_empty_strided((batch, groups, height, width), (groups * height * width, *strides), dtype=dtype)
