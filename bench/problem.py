@@ -1,0 +1,85 @@
+"""One operator call, and how it is checked and timed for every contender."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bench.results import OURS, Row
+from bench.timing import Work, bytes_per_us, capture, device_times, peak_mib, wall_times
+from fastfusion.verify.calls import as_tuple
+
+Function = Callable[..., Tensor | tuple[Tensor, ...]]
+
+# Tells a wrong function from bfloat16 rounding, which kinks and long sums amplify. `verify` holds the strict rule.
+TOLERANCE = 0.1
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Every contender takes `inputs()` positionally; those that require a gradient get one."""
+
+    label: str
+    inputs: Callable[[], Sequence[Tensor]]
+    contenders: dict[str, Function]
+    """Ours is named `OURS`. Wrap a peer in `compiled` to have it compiled."""
+    oracle: Function
+    """Run on float32 copies of the inputs."""
+    floor_bytes: int | None = None
+    eager: bool = False
+    """Wall time of plain calls, in place of GPU time of graph replays."""
+
+
+def compiled(function: Function) -> Function:
+    """Compiled on first use, for exactly the shapes that it then sees."""
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def _step(function: Function, inputs: Sequence[Tensor], incoming: Sequence[Tensor]) -> list[Tensor]:
+    # Fresh leaves: autograd ties a leaf to the stream of its first use, which a graph capture cannot wait for.
+    inputs = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
+    outputs, leaves = as_tuple(function(*inputs)), [x for x in inputs if x.requires_grad]
+    gradients = torch.autograd.grad(outputs, leaves, incoming, materialize_grads=True) if leaves else ()
+    return [y.detach() for y in (*outputs, *gradients)]
+
+
+def relative_error(result: Sequence[Tensor], truth: Sequence[Tensor]) -> float:
+    """The worst ‖result − truth‖ / ‖truth‖ among the tensors; NaN counts as infinite."""
+    errors = [(a.float() - b).norm() / b.norm().clamp(min=1e-6) for a, b in zip(result, truth, strict=True)]
+    return torch.stack(errors).nan_to_num(torch.inf).max().item()
+
+
+def measure_problem(benchmark: str, problem: Problem, peers: bool, timed: bool) -> list[Row]:
+    """Check each contender against the oracle, then time those that passed."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    inputs = problem.inputs()
+    wide = [x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in inputs]
+    with torch.no_grad():
+        noise = [torch.randn_like(y) for y in as_tuple(problem.contenders[OURS](*inputs))]
+    truth = _step(problem.oracle, wide, [gradient.float() for gradient in noise])
+
+    works: dict[str, Work] = {}
+    memory, failed = {}, []
+    for name, function in problem.contenders.items():
+        if name != OURS and not peers:
+            continue
+        try:
+            # Each contender gets the gradient in the layout of its own output.
+            incoming = [torch.empty_like(y).copy_(g) for y, g in zip(as_tuple(function(*inputs)), noise, strict=True)]
+            work = partial(_step, function, inputs, incoming)
+            if (error := relative_error(work(), truth)) > TOLERANCE:
+                raise ValueError(f"wrong result: relative error {error:.2g}")
+            memory[name] = peak_mib(work)
+            works[name] = work if problem.eager or not timed else capture(work)
+        except Exception as failure:
+            if name == OURS:
+                raise
+            failed.append(Row(benchmark, problem.label, name, None, note=str(failure).strip().partition("\n")[0][:100]))
+    if not timed:
+        return failed
+    times = wall_times(works) if problem.eager else device_times(works)
+    floor = problem.floor_bytes / bytes_per_us() if problem.floor_bytes else None
+    return [Row(benchmark, problem.label, name, times[name], "µs", memory[name], floor) for name in works] + failed

@@ -1,0 +1,73 @@
+"""Timers. Contenders take turns, so that drift in clocks or temperature favours none of them."""
+
+import time
+from collections.abc import Callable, Mapping
+from functools import cache
+from statistics import median
+
+import torch
+
+Work = Callable[[], object]
+
+
+def capture(work: Work) -> Work:
+    """`work` as a CUDA graph, after warming it up."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()
+        work()
+    with torch.cuda.graph(graph, stream=stream):
+        work()
+
+    def replay(inputs_kept_alive: Work = work) -> None:
+        graph.replay()
+
+    return replay
+
+
+def device_times(works: Mapping[str, Work], rounds: int = 20) -> dict[str, float]:
+    """Median µs on the GPU's clock, with the L2 flushed before each call."""
+    flush = torch.zeros(2**26, dtype=torch.int32, device="cuda")
+    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in works}
+    for _ in range(rounds + 1):
+        for name, work in works.items():
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            flush.max()  # reading leaves no dirty lines for the timed work to write back
+            start.record()
+            work()
+            end.record()
+            events[name].append((start, end))
+    torch.cuda.synchronize()
+    return {name: 1e3 * median(start.elapsed_time(end) for start, end in pairs[1:]) for name, pairs in events.items()}
+
+
+def wall_times(works: Mapping[str, Work], rounds: int = 7, calls: int = 20) -> dict[str, float]:
+    """Median µs of wall time for each call, launch costs included."""
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    samples: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(rounds + 1):
+        for name, work in works.items():
+            wait()
+            start = time.perf_counter()
+            for _ in range(calls):
+                work()
+            wait()
+            samples[name].append(1e6 * (time.perf_counter() - start) / calls)
+    return {name: median(times[1:]) for name, times in samples.items()}
+
+
+def peak_mib(work: Work) -> float:
+    """GPU memory that one call needs beyond what is already allocated."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+@cache
+def bytes_per_us() -> float:
+    """The rate of a large copy on this GPU, counting bytes read and written."""
+    source = torch.randn(2**28, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / device_times({"copy": lambda: target.copy_(source)}, rounds=5)["copy"]

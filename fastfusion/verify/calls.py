@@ -1,0 +1,61 @@
+"""Runs a case forward and backward, on the kernels or on the reference."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfusion import ops, use_backend
+from fastfusion.verify.case import Case
+
+Arguments = dict[str, Any]
+
+
+def draw_arguments(case: Case, dtype: torch.dtype, device: torch.device | str, widen: bool = False) -> Arguments:
+    """The same values on every call. `widen` gives them in float64, after rounding them to `dtype`."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        arguments = case.draw()
+    for name, value in arguments.items():
+        if isinstance(value, Tensor) and value.is_floating_point():
+            stays_float32 = isinstance(value, torch.nn.Parameter) or name in case.buffers
+            rounded = value.detach().to(device, torch.float32 if stays_float32 else dtype, copy=True)
+            arguments[name] = (rounded.double() if widen else rounded).requires_grad_(name not in case.buffers)
+        elif isinstance(value, Tensor):
+            arguments[name] = value.to(device)
+    return arguments
+
+
+def fused(case: Case) -> Callable[..., Any]:
+    """The case's operator, held to the kernels."""
+
+    def call(**arguments: Any) -> Any:
+        with use_backend("fused"):
+            return getattr(ops, case.operator)(**arguments)
+
+    return call
+
+
+def as_tuple(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def incoming_gradient(output: Tensor) -> Tensor:
+    """Seeded noise that every dtype holds exactly."""
+    noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    return ((noise * 16).round() / 16).to(output)
+
+
+def differentiate(
+    outputs: Tensor | tuple[Tensor, ...], arguments: Arguments, incoming: Callable[[Tensor], Tensor] = incoming_gradient
+) -> dict[str, Tensor]:
+    """By name: the outputs, each argument's gradient ("d" + its name), and the final value of each float buffer."""
+    outputs = as_tuple(outputs)
+    results = {f"out{index or ''}": output.detach() for index, output in enumerate(outputs)}
+    floating = {name: x for name, x in arguments.items() if isinstance(x, Tensor) and x.is_floating_point()}
+    inputs = {name: x for name, x in floating.items() if x.requires_grad}
+    live = [output for output in outputs if output.requires_grad]
+    gradients = torch.autograd.grad(live, list(inputs.values()), [incoming(y) for y in live], materialize_grads=True)
+    results |= {f"d{name}": gradient for name, gradient in zip(inputs, gradients, strict=True)}
+    return results | {name: x for name, x in floating.items() if name not in inputs}

@@ -1,0 +1,97 @@
+"""Compiles the kernels for GPUs that are not there: `python -m fastfusion.verify.offline [OPERATOR...]`.
+
+The cases run on CPU tensors with each launch turned into a compile, so the code is that of a real launch.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from fastfusion import backend
+from fastfusion.kernels import launch
+from fastfusion.verify.calls import differentiate, draw_arguments, fused
+from fastfusion.verify.cases import all_cases
+
+GPUS = {80: launch.Gpu(80, 108, 163 * 1024), 86: launch.Gpu(86, 84, 99 * 1024), 90: launch.Gpu(90, 132, 227 * 1024)}
+
+
+@dataclass(frozen=True)
+class _AbsentDriver:
+    capability: int
+
+    def get_current_device(self) -> int:
+        return self.capability  # Triton keeps one cache for each device
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.capability, 32)
+
+
+@contextmanager
+def compiling_for(gpu: launch.Gpu, run: Callable[..., Any] = JITFunction.run) -> Iterator[dict[str, Any]]:
+    """Inside, fused operators compile their kernels and run nothing. Yields the compiled kernels by hash."""
+    compiled: dict[str, Any] = {}
+
+    def compile_only(kernel: JITFunction, *arguments: Any, **settings: Any) -> None:
+        binary = run(kernel, *arguments, **{**settings, "warmup": True})
+        compiled[binary.hash] = binary
+
+    triton.runtime.driver.set_active(_AbsentDriver(gpu.capability))
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(launch, "assumed_gpu", gpu),
+        mock.patch.object(backend, "_obstacle", lambda x: None),
+    ):
+        yield compiled
+
+
+def describe(binary: Any) -> str:
+    """Registers, spilled bytes and shared memory of a compiled kernel."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, spilled = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
+    return f"{binary.name:32} {registers:>3} registers {spilled:>5} B spilled {binary.metadata.shared:>6} B shared"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("operators", nargs="*", help="default: all")
+    parser.add_argument("--arch", type=int, choices=GPUS, action="append", help="default: all")
+    options = parser.parse_args()
+    if backend.interpreting():
+        parser.error("unset TRITON_INTERPRET")
+    cases = [case for case in all_cases() if not options.operators or case.operator in options.operators]
+    jobs = [(case, dtype) for case in cases for dtype in case.compiled_offline]
+    if not jobs:
+        parser.error(f"nothing to compile for {', '.join(options.operators)}")
+    too_large = 0
+    for gpu in (GPUS[capability] for capability in options.arch or GPUS):
+        for case, dtype in jobs:
+            with compiling_for(gpu) as compiled:
+                arguments = draw_arguments(case, dtype, "cpu")
+                differentiate(fused(case)(**arguments), arguments)
+            print(f"sm_{gpu.capability} {case.name}, {dtype}")
+            for binary in compiled.values():
+                fits = binary.metadata.shared <= gpu.shared_memory
+                too_large += not fits
+                print(f"  {describe(binary)}{'' if fits else '  DOES NOT FIT'}", flush=True)
+    return 1 if too_large else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

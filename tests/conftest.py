@@ -1,0 +1,59 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["FASTFUSION_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where the kernels run: a GPU, or the CPU through Triton's interpreter."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("FASTFUSION_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("FASTFUSION_TEST_DATA names no folder of real recordings")
+    return Path(folder).resolve()
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Fresh buffers hold NaN, so an element that a kernel never writes fails the test."""
+
+    def poisoning(allocate):
+        def allocate_poisoned(*arguments, **options):
+            x = allocate(*arguments, **options)
+            if x.is_floating_point():
+                x.detach().fill_(torch.nan)
+            return x
+
+        return allocate_poisoned
+
+    for name in ("empty", "empty_like", "empty_strided"):
+        monkeypatch.setattr(torch, name, poisoning(getattr(torch, name)))
+    for name in ("new_empty", "new_empty_strided"):
+        monkeypatch.setattr(torch.Tensor, name, poisoning(getattr(torch.Tensor, name)))

@@ -1,0 +1,278 @@
+"""The contract of every operator, checked for each row of the table in `fastfusion.verify.cases`."""
+
+import inspect
+from functools import cache
+
+import pytest
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from fastfusion import ops, reference, use_backend
+from fastfusion.kernels.launch import launches
+from fastfusion.verify import all_cases, check, runnable
+from fastfusion.verify.accuracy import judge, run_reference
+from fastfusion.verify.calls import as_tuple, differentiate, draw_arguments, fused, incoming_gradient
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
+CASES = all_cases()
+typical = pytest.mark.parametrize("case", [case for case in CASES if case.batched], ids=lambda case: case.name)
+
+
+def draw(case, dtype=torch.float32, device=DEVICE):
+    return draw_arguments(case, dtype, device)
+
+
+def run(case, arguments, incoming=incoming_gradient):
+    return differentiate(fused(case)(**arguments), arguments, incoming)
+
+
+@cache
+def baseline(case):
+    return run(case, draw(case))
+
+
+def tensors(arguments):
+    return {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+
+
+def changed(arguments, change, names=None):
+    return arguments | {
+        name: change(x.detach()).requires_grad_(x.requires_grad)
+        for name, x in tensors(arguments).items()
+        if names is None or name in names
+    }
+
+
+def assert_same_bits(result, expected):
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, check_device=False)
+
+
+def assert_accurate(case, result, dtype=torch.float32):
+    plain, exact = (run_reference(case, dtype, DEVICE, widen) for widen in (False, True))
+    assert [error for error in judge(result, plain, exact, dtype) if not error.passed] == []
+
+
+def test_every_operator_has_a_reference_and_rows():
+    for name in ops.__all__:
+        assert inspect.signature(getattr(ops, name)) == inspect.signature(getattr(reference, name)), name
+    assert {case.operator for case in CASES if case.batched} == set(ops.__all__)
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [pytest.param(case, dtype, id=f"{case.name}, {dtype}") for case in CASES for dtype in runnable(case, DEVICE)],
+)
+def test_accuracy(case, dtype, poisoned):
+    verdict = check(case, dtype, DEVICE)
+    assert [error for error in verdict.errors if not error.passed] == []
+    assert verdict.forward_launches > 0
+    assert verdict.backward_launches > 0
+
+
+@typical
+def test_empty_batch(case, poisoned):
+    arguments = changed(draw(case), lambda x: x[:0], case.batched)
+    result = run(case, arguments)
+    for name, x in tensors(arguments).items():
+        if x.requires_grad:
+            assert_same_bits(result[f"d{name}"], torch.zeros_like(x))
+    assert result["out"].shape[1:] == baseline(case)["out"].shape[1:]
+    assert result["out"].numel() == 0 or result["out"].ndim == 0
+
+
+def scattered(x):
+    """The same values with the axes reversed in memory, gaps between them and an odd offset."""
+    if x.ndim == 0:
+        return x
+    storage = x.new_full((*x.shape[:0:-1], 2 * x.shape[0] + 1), torch.nan if x.is_floating_point() else 1)
+    return storage[..., 1::2].permute(*reversed(range(x.ndim))).copy_(x)
+
+
+@typical
+def test_any_strides_and_nothing_is_changed(case, poisoned):
+    arguments, incoming = changed(draw(case), scattered), []
+
+    def scattered_gradient(y):
+        incoming.append(scattered(incoming_gradient(y)))
+        return incoming[-1]
+
+    assert_accurate(case, run(case, arguments, scattered_gradient))
+    for name, x in tensors(draw(case)).items():
+        if name not in case.buffers:
+            torch.testing.assert_close(arguments[name], x, rtol=0, atol=0, equal_nan=True)
+    assert_same_bits(incoming, [incoming_gradient(gradient) for gradient in incoming])
+
+
+@typical
+def test_expanded_gradients(case):
+    def expanded(y):
+        return y.new_ones(()).expand_as(y)
+
+    wide = draw_arguments(case, torch.float32, DEVICE, widen=True)
+    plain, exact = (differentiate(getattr(reference, case.operator)(**a), a, expanded) for a in (draw(case), wide))
+    assert [e for e in judge(run(case, draw(case), expanded), plain, exact, torch.float32) if not e.passed] == []
+
+
+@typical
+def test_autocast(case):
+    arguments = draw(case, HALF)
+    with torch.autocast(DEVICE.type, HALF):
+        outputs = fused(case)(**arguments)
+    assert_accurate(case, differentiate(outputs, arguments), HALF)
+
+
+@typical
+def test_compiles_as_one_graph(case):
+    torch.compiler.reset()
+    operator = getattr(ops, case.operator)
+    # Inductor needs a C++ build for each CPU graph; the tracing that could fail is the same without it.
+    backend = "inductor" if DEVICE.type == "cuda" else "aot_eager"
+    arguments, before = draw(case), launches.total()
+    with use_backend("fused"):
+        outputs = torch.compile(lambda a: operator(**a), fullgraph=True, backend=backend)(arguments)
+    assert launches.total() > before
+    assert_accurate(case, differentiate(outputs, arguments))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator.namespace == "fastfusion":
+            self.calls[operator] = tree_map_only(Tensor, lambda x: x.detach().clone(), arguments)
+        return operator(*arguments, **(options or {}))
+
+
+@typical
+def test_opcheck(case):
+    with Recorder() as recorder:
+        run(case, draw(case))
+    assert len(recorder.calls) >= 2
+    for operator, arguments in recorder.calls.items():
+        checks = ["test_schema", "test_faketensor"]
+        if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "Autograd"):
+            checks.append("test_autograd_registration")
+            arguments = (arguments[0].requires_grad_(), *arguments[1:])
+        torch.library.opcheck(operator, arguments, test_utils=checks)
+
+
+@typical
+def test_checkpointing_gives_the_same_bits(case):
+    arguments = draw(case)
+    result = differentiate(checkpoint(lambda: fused(case)(**arguments), use_reentrant=False), arguments)
+    names = result.keys() - set(case.buffers)  # the forward pass ran twice, and updated them twice
+    assert_same_bits({name: result[name] for name in names}, {name: baseline(case)[name] for name in names})
+
+
+@typical
+def test_inference_mode(case):
+    with torch.inference_mode():
+        output = as_tuple(fused(case)(**changed(draw(case), torch.clone)))[0]
+    assert_same_bits(output, baseline(case)["out"])
+
+
+@typical
+def test_frozen_inputs(case):
+    arguments = draw(case)
+    *frozen, live = [name for name, x in tensors(arguments).items() if x.requires_grad]
+    for name in frozen:
+        arguments[name].requires_grad_(False)
+    assert_same_bits(run(case, arguments)[f"d{live}"], baseline(case)[f"d{live}"])
+
+
+@typical
+def test_a_second_derivative_raises(case):
+    arguments = draw(case)
+    x = next(x for x in tensors(arguments).values() if x.requires_grad)
+    (gradient,) = torch.autograd.grad(as_tuple(fused(case)(**arguments))[0].sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="second derivative"):
+        (gradient.square().sum() + x.sum()).backward()
+
+
+@typical
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda x: x.to(torch.complex64), lambda x: x.to("meta"), lambda x: x.flatten()[0]],
+    ids=["dtype", "device", "shape"],
+)
+def test_bad_arguments_are_named_before_any_launch(case, spoil):
+    before, names = launches.total(), list(tensors(draw(case)))
+    for name in names:
+        arguments = draw(case)
+        arguments[name] = spoil(arguments[name].detach())
+        if name == names[0] and arguments[name].is_meta:
+            continue  # the first tensor decides the device, so another is named
+        with pytest.raises((TypeError, ValueError), match=rf"\b{name}\b"):
+            fused(case)(**arguments)
+    assert launches.total() == before
+
+
+@pytest.mark.gpu
+@typical
+def test_graph_replay_on_a_side_stream(case):
+    arguments, graph, stream = draw(case), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        outputs = as_tuple(fused(case)(**arguments))
+        incoming = {y.shape: incoming_gradient(y) for y in outputs}
+        assert_same_bits(differentiate(outputs, arguments), baseline(case))
+        arguments = changed(draw(case), torch.ones_like)
+    with torch.cuda.graph(graph, stream=stream):
+        result = run(case, arguments, lambda y: incoming[y.shape])
+    for name, x in tensors(draw(case)).items():
+        arguments[name].detach().copy_(x)
+    graph.replay()
+    assert_same_bits(result, baseline(case))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@typical
+def test_second_gpu(case):
+    assert_same_bits(run(case, draw(case, device="cuda:1")), baseline(case))
+
+
+def repeated(case, times, dtype):
+    return changed(draw(case, dtype), lambda x: x.repeat(times, *[1] * (x.ndim - 1)), case.batched)
+
+
+@pytest.mark.gpu
+@typical
+def test_a_new_batch_size_does_not_recompile(case, monkeypatch):
+    import triton
+
+    run(case, draw(case))
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **facts: compiled.append(facts["repr"]))
+    for arguments in (repeated(case, 3, torch.float32), repeated(case, 16, torch.float32)):
+        run(case, arguments)
+    run(case, changed(draw(case), lambda x: x[:1], case.batched))
+    assert compiled == []
+
+
+@pytest.mark.gpu
+@typical
+def test_more_than_65535_programs_and_2_to_the_31_elements(case):
+    """A repeated batch repeats its results, up to the last sample."""
+    if torch.cuda.get_device_properties(DEVICE).total_memory < 70 * 2**30:
+        pytest.skip("needs 70 GiB of GPU memory")
+    arguments = draw(case, HALF)
+    expected = run(case, arguments)
+    if expected["out"].ndim == 0:
+        pytest.skip("the output has no batch axis")
+    batch, largest = len(expected["out"]), max(expected["out"].numel(), *(arguments[n].numel() for n in case.batched))
+    times = max(2**31 // largest + 2, 65536 // batch + 1)
+    result = run(
+        case, repeated(case, times, HALF), lambda y: incoming_gradient(y[:batch]).repeat(times, *[1] * (y.ndim - 1))
+    )
+    names = ["out", *(f"d{name}" for name in case.batched if f"d{name}" in result)]
+    last = {name: result.pop(name)[-batch:].clone() for name in names}
+    del result
+    torch.cuda.empty_cache()
+    plain, exact = (run_reference(case, HALF, DEVICE, widen) for widen in (False, True))
+    assert [e for e in judge(last, plain, {name: exact[name] for name in names}, HALF) if not e.passed] == []
