@@ -20,6 +20,7 @@ class Layout:
         parts: the joints of the trunk, the two arms and the two legs. Each joint is in exactly one.
         centre: the joints whose mean is the body's centre.
         mirror: the pairs of joints that trade places in a mirror.
+        joint_names: optional. Columns of a table that bear these names are put in this order.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Layout:
     parts: tuple[tuple[int, ...], ...]
     centre: tuple[int, ...]
     mirror: tuple[tuple[int, ...], ...] = ()
+    joint_names: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if len(self.parts) != len(PART_NAMES) or not all(self.parts):
@@ -63,13 +65,14 @@ class Layout:
     @property
     def mirror_order(self) -> tuple[int, ...]:
         """For each joint, the joint that takes its place in a mirror."""
-        twins = {a: b for a, b in self.mirror} | {b: a for a, b in self.mirror}
+        twins = {pair[side]: pair[1 - side] for pair in self.mirror for side in (0, 1)}
         return tuple(twins.get(joint, joint) for joint in range(self.joints))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain lists and strings, fit for JSON or TOML."""
         return {
             "name": self.name,
+            "joints": list(self.joint_names),
             "parents": list(self.parents),
             "parts": {name: list(part) for name, part in zip(PART_NAMES, self.parts, strict=True)},
             "centre": list(self.centre),
@@ -99,6 +102,7 @@ class Layout:
             parts=tuple(numbered(table["parts"][part]) for part in PART_NAMES),
             centre=numbered(table["centre"]),
             mirror=tuple(numbered(pair) for pair in _as_list(table.get("mirror", []))),
+            joint_names=tuple(map(str, names)),
         )
 
 
@@ -112,11 +116,16 @@ def _symmetric(
     parts: tuple[tuple[int, ...], ...],
     centre: tuple[int, ...],
     face_pairs: tuple[tuple[int, int], ...] = (),
+    joint_names: tuple[str, ...] = (),
 ) -> Layout:
     """A layout whose left and right limbs list their joints in the same order."""
     _, left_arm, right_arm, left_leg, right_leg = parts
     limb_pairs = zip(left_arm + left_leg, right_arm + right_leg, strict=True)
-    return Layout(name, parents, parts, centre, (*face_pairs, *limb_pairs))
+    return Layout(name, parents, parts, centre, (*face_pairs, *limb_pairs), joint_names)
+
+
+def _left_and_right(*joints: str) -> tuple[str, ...]:
+    return tuple(f"{side}_{joint}" for joint in joints for side in ("left", "right"))
 
 
 # fmt: off
@@ -138,6 +147,7 @@ COCO17 = _symmetric(
     parts=((0, 1, 2, 3, 4), (5, 7, 9), (6, 8, 10), (11, 13, 15), (12, 14, 16)),
     centre=(11, 12),
     face_pairs=((1, 2), (3, 4)),
+    joint_names=("nose", *_left_and_right("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")),
 )
 MEDIAPIPE33 = _symmetric(
     "mediapipe33",
@@ -147,6 +157,10 @@ MEDIAPIPE33 = _symmetric(
            tuple(range(23, 33, 2)), tuple(range(24, 33, 2))),
     centre=(23, 24),
     face_pairs=((1, 4), (2, 5), (3, 6), (7, 8), (9, 10)),
+    joint_names=("nose", "left_eye_inner", "left_eye", "left_eye_outer", "right_eye_inner", "right_eye",
+                 "right_eye_outer", "left_ear", "right_ear", "mouth_left", "mouth_right",
+                 *_left_and_right("shoulder", "elbow", "wrist", "pinky", "index", "thumb"),
+                 *_left_and_right("hip", "knee", "ankle", "heel", "foot_index")),
 )
 # fmt: on
 

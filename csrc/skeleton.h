@@ -1,0 +1,233 @@
+// One clip of a batch: choose frames, centre, augment, derive the stream and write it.
+//
+// A Team says how the work is shared. On a CPU it is one thread. On a GPU, warps take rows (one body in one frame)
+// and a warp's lanes take that row's joints.
+#pragma once
+
+#include "windows.h"
+
+namespace fastfusion {
+
+struct Point {
+  float x, y, z, confidence;
+};
+
+PORTABLE Point difference(const Point& a, const Point& b) {
+  return {a.x - b.x, a.y - b.y, a.z - b.z, (a.confidence + b.confidence) / 2};
+}
+
+// A body at a moment that may lie between two stored frames.
+struct Pose {
+  const float *before = nullptr, *after = nullptr;  // null where the body is absent
+  float weight = 0;                                 // of `after`
+  int64_t noise_index = 0;
+};
+
+template <int kAxes, bool kConfidence, class Team>
+class SkeletonClip {
+ public:
+  PORTABLE SkeletonClip(const Store& store, const Batch& batch, const SkeletonSettings& settings, int slot, Team& team)
+      : batch_(batch), settings_(settings), team_(team), slot_(slot), joints_(store.joints),
+        clip_(store, batch.indices[slot]), draws_(batch.key, slot), bodies_(lesser(clip_.bodies, settings.persons)) {
+    if (!bodies_) return;
+    noise_ = draws_.training ? settings.noise : 0;
+    mirrored_ = draws_.happens(settings.mirror, Purpose::kMirror);
+    if (draws_.happens(settings.part_dropout, Purpose::kPartDropout)) {
+      dropped_part_ = draws_.below(kParts, Purpose::kPartDropout, 1);
+    }
+    find_centre();
+    choose_transform();
+    if (!batch.times && settings.frame_sampling == FrameSampling::kCrop) choose_crop();
+    if (!batch.times && settings.frame_sampling == FrameSampling::kRandom && draws_.training) {
+      sorted_frames_ = team.sorted(batch.frames, [this](int i) { return draws_.below(clip_.frames, Purpose::kFrame, i); });
+    }
+  }
+
+  template <class Out>
+  PORTABLE void write() const {
+    const Strides& strides = batch_.strides;
+    const int rows = batch_.steps * batch_.frames * settings_.persons;
+    for (int row = team_.rows().first; row < rows; row += team_.rows().step) {
+      const int person = row % settings_.persons, moment = row / settings_.persons;
+      const int step = moment / batch_.frames, frame = moment % batch_.frames;
+      Out* out = static_cast<Out*>(batch_.out) + slot_ * strides.clip + step * strides.step + frame * strides.frame +
+                 person * strides.person;
+      const Pose now = pose(person, step, frame);
+      const Pose next = settings_.motion && frame + 1 < batch_.frames ? pose(person, step, frame + 1) : Pose{};
+      if (!now.before || (settings_.motion && !next.before)) {
+        write_row(out, [&](int) { return Point{clip_.blank, clip_.blank, clip_.blank, clip_.blank}; });
+      } else if (settings_.bone && settings_.motion) {
+        write_row(out, [&](int joint) { return transformed(difference(bone(next, joint), bone(now, joint))); });
+      } else if (settings_.motion) {
+        write_row(out, [&](int joint) { return transformed(difference(point(next, joint), point(now, joint))); });
+      } else if (settings_.bone) {
+        write_row(out, [&](int joint) { return transformed(bone(now, joint)); });
+      } else {
+        write_row(out, [&](int joint) { return placed(point(now, joint)); });
+      }
+    }
+  }
+
+ private:
+  static constexpr int kChannels = kAxes + kConfidence, kParts = 5, kShortestCrop = 64;
+
+  // An all-zero row is a body that is absent from a frame.
+  PORTABLE bool present(const float* row) const {
+    bool found = false;
+    for (int i = team_.lanes().first; i < clip_.row_size && !found; i += team_.lanes().step) found = row[i] != 0;
+    return team_.any_lane(found);
+  }
+
+  static PORTABLE Point load(const float* row, int joint) {
+    const float* value = row + joint * kChannels;
+    return {value[0], value[1], kAxes == 3 ? value[kAxes - 1] : 0, kConfidence ? value[kChannels - 1] : 0};
+  }
+
+  PORTABLE void find_centre() {
+    for (int row = 0; row < bodies_ * clip_.frames; ++row) {
+      if (!present(clip_.row(0, row))) continue;
+      for (int i = 0; i < settings_.centre_joints; ++i) {
+        const Point joint = load(clip_.row(0, row), settings_.centre[i]);
+        centre_.x += joint.x / settings_.centre_joints;
+        centre_.y += joint.y / settings_.centre_joints;
+        centre_.z += joint.z / settings_.centre_joints;
+      }
+      return;
+    }
+  }
+
+  // Mirror, rotation, range and scale make one affine map. Differences take only its linear part.
+  PORTABLE void choose_transform() {
+    matrix_ = random_rotation(draws_, Purpose::kAngle, settings_.rotation, settings_.rotation_axes, kAxes == 2);
+    for (int axis = 0; axis < 3 && mirrored_; ++axis) matrix_.m[axis][0] = -matrix_.m[axis][0];
+    float gains[3] = {1, 1, 1};
+    if (settings_.unit_range) fit_range(gains);
+    const float size = 1 + draws_.within(settings_.scale, Purpose::kScale);
+    for (int axis = 0; axis < 3; ++axis) {
+      for (float& entry : matrix_.m[axis]) entry *= gains[axis] * size;
+      shift_[axis] *= size;
+    }
+  }
+
+  PORTABLE void fit_range(float (&gains)[3]) {
+    float low[3] = {INFINITY, INFINITY, INFINITY}, high[3] = {-INFINITY, -INFINITY, -INFINITY};
+    for (int row = team_.local_rows().first; row < bodies_ * clip_.frames; row += team_.local_rows().step) {
+      if (!present(clip_.row(0, row))) continue;
+      for (int joint = team_.lanes().first; joint < joints_; joint += team_.lanes().step) {
+        const Point p = placed(load(clip_.row(0, row), joint));
+        const float values[3] = {p.x, p.y, p.z};
+        for (int axis = 0; axis < kAxes; ++axis) {
+          low[axis] = lesser(low[axis], values[axis]);
+          high[axis] = greater(high[axis], values[axis]);
+        }
+      }
+    }
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const float least = team_.minimum(low[axis]), most = -team_.minimum(-high[axis]);
+      gains[axis] = most > least ? 2 / (most - least) : 0;
+      shift_[axis] = most > least ? -(most + least) / (most - least) : 0;
+    }
+  }
+
+  PORTABLE void choose_crop() {
+    const int64_t frames = clip_.frames;
+    if (draws_.training) {
+      const int64_t share = frames * ((1 << Draws::kBits) + draws_.fraction(Purpose::kCrop)) >> (Draws::kBits + 1);
+      crop_frames_ = lesser(greater<int64_t>(share, kShortestCrop), frames);
+      crop_start_ = draws_.below(frames - crop_frames_ + 1, Purpose::kCrop, 1);
+    } else {
+      crop_start_ = frames / 40;
+      crop_frames_ = frames - 2 * crop_start_;
+    }
+  }
+
+  // Frames are chosen in integer arithmetic, so that no device rounds its way to a different one.
+  PORTABLE Pose pose(int person, int step, int frame) const {
+    if (person >= bodies_) return {};
+    const int64_t frames = clip_.frames, wanted = batch_.frames;
+    int before, after = -1;
+    float weight = 0;
+    if (batch_.times) {
+      before = window_frame(batch_, slot_, step, frame, clip_.frames);
+    } else if (settings_.frame_sampling == FrameSampling::kBins) {
+      const int64_t offset = draws_.training ? draws_.fraction(Purpose::kFrame, frame) : 1 << (Draws::kBits - 1);
+      before = (((int64_t(frame) << Draws::kBits) + offset) * frames >> Draws::kBits) / wanted;
+    } else if (settings_.frame_sampling == FrameSampling::kRandom) {
+      before = draws_.training ? sorted_frames_[frame] : frame * (frames - 1) / greater<int64_t>(wanted - 1, 1);
+    } else {
+      const int64_t position = greater<int64_t>((2 * frame + 1) * int64_t(crop_frames_) - wanted, 0);
+      before = crop_start_ + position / (2 * wanted);
+      after = lesser(before + 1, crop_start_ + crop_frames_ - 1);
+      weight = float(position % (2 * wanted)) / (2 * wanted);
+    }
+    const float *first = clip_.row(person, before), *second = after < 0 ? first : clip_.row(person, after);
+    if (!present(first) || !present(second)) {
+      // Blending with an absent body would drag the joints towards the origin; the nearer frame decides.
+      first = second = weight < 0.5f ? first : second;
+      if (!present(first)) return {};
+    }
+    const int64_t row = (int64_t(step) * wanted + frame) * settings_.persons + person;
+    return {first, second, weight, row * joints_};
+  }
+
+  PORTABLE Point point(const Pose& pose, int joint) const {
+    const int source = mirrored_ ? settings_.mirror_order[joint] : joint;
+    const Point a = load(pose.before, source), b = load(pose.after, source);
+    const float w = pose.weight;
+    Point p{a.x + w * (b.x - a.x), a.y + w * (b.y - a.y), a.z + w * (b.z - a.z),
+            a.confidence + w * (b.confidence - a.confidence)};
+    if (noise_ > 0) {
+      const int64_t index = 3 * (pose.noise_index + joint);
+      p.x += noise_ * draws_.bell(Purpose::kNoise, index);
+      p.y += noise_ * draws_.bell(Purpose::kNoise, index + 1);
+      if (kAxes == 3) p.z += noise_ * draws_.bell(Purpose::kNoise, index + 2);
+    }
+    return p;
+  }
+
+  PORTABLE Point bone(const Pose& pose, int joint) const {
+    return difference(point(pose, joint), point(pose, settings_.parents[joint]));
+  }
+
+  PORTABLE Point transformed(const Point& p) const {
+    return {matrix_.apply(0, p.x, p.y, p.z), matrix_.apply(1, p.x, p.y, p.z), matrix_.apply(2, p.x, p.y, p.z),
+            p.confidence};
+  }
+
+  PORTABLE Point placed(const Point& p) const {
+    const Point q = transformed({p.x - centre_.x, p.y - centre_.y, p.z - centre_.z, p.confidence});
+    return {q.x + shift_[0], q.y + shift_[1], q.z + shift_[2], q.confidence};
+  }
+
+  template <class Out, class ValueOf>
+  PORTABLE void write_row(Out* row, ValueOf value_of) const {
+    const int64_t channel = batch_.strides.channel;
+    for (int joint = team_.lanes().first; joint < joints_; joint += team_.lanes().step) {
+      const Point p = settings_.part_of_joint[joint] == dropped_part_ ? Point{} : value_of(joint);
+      Out* out = row + joint * batch_.strides.joint;
+      out[0] = Out(p.x);
+      out[channel] = Out(p.y);
+      if (kAxes == 3) out[2 * channel] = Out(p.z);
+      if (kConfidence) out[kAxes * channel] = Out(p.confidence);
+    }
+  }
+
+  // Copies, so that the compiler knows that writing the output cannot change them.
+  const Batch batch_;
+  const SkeletonSettings settings_;
+  Team& team_;
+  const int slot_, joints_;
+  const Clip clip_;
+  const Draws draws_;
+  const int bodies_;
+
+  float noise_ = 0;
+  bool mirrored_ = false;
+  int dropped_part_ = -1, crop_start_ = 0, crop_frames_ = 0;
+  const int* sorted_frames_ = nullptr;
+  Point centre_{};
+  Matrix matrix_;
+  float shift_[3] = {0, 0, 0};
+};
+
+}  // namespace fastfusion

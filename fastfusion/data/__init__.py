@@ -1,0 +1,42 @@
+"""Readers for skeleton and inertial data, and samplers that turn it into batches."""
+
+from fastfusion.data.batching import uniform, window_times
+from fastfusion.data.cache import cache_folder
+from fastfusion.data.clip_format import ClipFormat
+from fastfusion.data.dataset import Clips, Dataset
+from fastfusion.data.inertial_sampler import InertialSampler
+from fastfusion.data.loading import load
+from fastfusion.data.options import MODALITIES, STREAMS, LoadOptions, Sampling
+from fastfusion.data.raw_clips import read_clips, read_recording, read_skeleton
+from fastfusion.data.recognition import modality_of
+from fastfusion.data.recording import NoBodyError
+from fastfusion.data.skeleton_sampler import SkeletonSampler
+from fastfusion.data.sources import Source, Video
+from fastfusion.data.stick_figure import synthetic, write_synthetic
+from fastfusion.data.store import ClipStore
+
+__all__ = [
+    "MODALITIES",
+    "STREAMS",
+    "ClipFormat",
+    "ClipStore",
+    "Clips",
+    "Dataset",
+    "InertialSampler",
+    "LoadOptions",
+    "NoBodyError",
+    "Sampling",
+    "SkeletonSampler",
+    "Source",
+    "Video",
+    "cache_folder",
+    "load",
+    "modality_of",
+    "read_clips",
+    "read_recording",
+    "read_skeleton",
+    "synthetic",
+    "uniform",
+    "window_times",
+    "write_synthetic",
+]

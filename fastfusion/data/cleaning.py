@@ -1,0 +1,101 @@
+"""From a raw recording to a stored clip. Training and prediction both come through here."""
+
+from collections import Counter
+
+import numpy as np
+
+from fastfusion.data.bodies import Body, find_bodies
+from fastfusion.data.clip_format import ClipFormat
+from fastfusion.data.recording import NoBodyError, Recording
+from fastfusion.errors import InputError
+from fastfusion.layouts import Layout
+
+BODY_SIZE = 0.5  # the RMS distance of a standing adult's joints from their mean, in metres
+_LARGEST_VALUE = 1e9
+
+
+def fit_skeleton(recording: Recording, clip_format: ClipFormat) -> Recording:
+    """The recording with the format's channels. Refuses one with other joints."""
+    layout, joints = clip_format.layout, recording.values.shape[2]
+    if layout is None:
+        raise InputError(f"{recording.origin}: is a skeleton, and the format in use has none")
+    if joints != layout.joints:
+        raise InputError(f"{recording.origin}: has {joints} joints, but the layout {layout.name} has {layout.joints}")
+    return recording.with_channels(clip_format.channels)
+
+
+def clean_skeleton(recording: Recording, clip_format: ClipFormat, anomalies: Counter[str]) -> np.ndarray:
+    """float32 [P,T,V,C], all finite, with zeros where a body is absent. Adds what it mends to `anomalies`."""
+    recording = fit_skeleton(recording, clip_format)
+    assert clip_format.layout
+    bodies, bystanders = find_bodies(recording, clip_format.min_confidence, clip_format.persons)
+    if not bodies:
+        raise NoBodyError(f"{recording.origin}: no body is seen in any frame")
+
+    # Empty frames at the end are padding. Earlier ones are filled in, which keeps the other modalities in step.
+    nobody = np.ones(max(body.frames[-1] for body in bodies) + 1, bool)
+    for body in bodies:
+        nobody[body.frames] = False
+    clip = np.zeros((len(bodies), len(nobody), *bodies[0].poses.shape[1:]), np.float32)
+    for person, body in enumerate(bodies):
+        clip[person, body.frames] = body.poses
+        extra_frames = np.flatnonzero(nobody) if person == 0 else np.empty(0, int)
+        if len(extra_frames) or body.missing.any():
+            _fill(clip[person], body, extra_frames, clip_format.layout)
+        anomalies["missing_joints"] += int(body.missing.sum())
+    anomalies["empty_frames"] += int(nobody.sum())
+    anomalies["bystanders"] += bystanders
+    _check_magnitude(recording, clip)
+
+    coordinates = clip[..., : clip_format.axes]
+    if clip_format.image_size:
+        width, height = clip_format.image_size
+        coordinates *= np.array([width, height, width][: clip_format.axes], np.float32)
+    if clip_format.y_down:
+        coordinates[..., 1] = 0 - coordinates[..., 1]
+    if clip_format.rescale:
+        size = np.sqrt(coordinates[0, bodies[0].frames].var(1, dtype=np.float64).sum(-1).mean())
+        if not size > 1e-9:
+            raise NoBodyError(f"{recording.origin}: no body is seen in any frame, only a single point")
+        coordinates *= BODY_SIZE / size
+    return clip
+
+
+def _fill(poses: np.ndarray, body: Body, extra_frames: np.ndarray, layout: Layout) -> None:
+    """Interpolates missing joints over time, in place, and gives them a confidence of 0."""
+    frames = np.concatenate([body.frames, extra_frames])
+    missing = np.concatenate([body.missing, np.ones((len(extra_frames), layout.joints), bool)])
+    ever_seen = ~missing.all(0)
+    for joint in np.flatnonzero(missing.any(0)):
+        gaps, known = frames[missing[:, joint]], frames[~missing[:, joint]]
+        poses[gaps, joint] = 0
+        for axis in range(body.axes if len(known) else 0):
+            poses[gaps, joint, axis] = np.interp(gaps, known, poses[known, joint, axis])
+    for joint in np.flatnonzero(~ever_seen):
+        ancestor = joint
+        for _ in range(layout.joints):
+            ancestor = ancestor if ever_seen[ancestor] else layout.parents[ancestor]
+        stand_ins = [ancestor] if ever_seen[ancestor] else ever_seen
+        poses[frames, joint, : body.axes] = poses[frames][:, stand_ins, : body.axes].mean(1)
+
+
+def clean_inertial(recording: Recording, clip_format: ClipFormat, anomalies: Counter[str]) -> np.ndarray:
+    """float32 [1,T,1,C], with missing samples interpolated."""
+    channels, wanted = recording.values.shape[-1], clip_format.inertial_channels
+    if channels != wanted:
+        raise InputError(f"{recording.origin}: has {channels} sensor channels, but {wanted} are needed")
+    samples = recording.values[0, :, 0].copy()
+    known = np.isfinite(samples)
+    for channel in np.flatnonzero(~known.all(0)):
+        rows = np.flatnonzero(known[:, channel])
+        if not len(rows):
+            raise InputError(f"{recording.origin}: sensor channel {channel + 1} has no values")
+        samples[:, channel] = np.interp(np.arange(len(samples)), rows, samples[rows, channel])
+    anomalies["missing_samples"] += int((~known).sum())
+    _check_magnitude(recording, samples)
+    return samples[None, :, None]
+
+
+def _check_magnitude(recording: Recording, values: np.ndarray) -> None:
+    if (largest := np.abs(values).max()) > _LARGEST_VALUE:
+        raise InputError(f"{recording.origin}: {largest:.3g} is too large for a measurement; is it a timestamp?")

@@ -1,0 +1,54 @@
+"""Everything that decides how a raw recording becomes a stored clip. A run keeps it, so prediction repeats it."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fastfusion.layouts import Layout
+
+
+@dataclass(frozen=True)
+class ClipFormat:
+    """
+    Attributes:
+        layout: None without skeletons.
+        channels: "xy", "xyz", "xyc" or "xyzc", where c is confidence.
+        persons: bodies in a batch. Clips with more keep the most active; clips with fewer are padded with zeros.
+        min_confidence: a joint below this is missing.
+        image_size: width and height, where coordinates are shares of the image's sides.
+        y_down: whether y points down in the files. In the store it points up.
+        rescale: whether each clip is scaled to a standard body size, whatever its unit.
+        inertial_channels: 0 without inertial data.
+        inertial_rate: samples per second, to which sensor files with a time column are resampled.
+    """
+
+    layout: Layout | None = None
+    channels: str = "xyz"
+    persons: int = 1
+    min_confidence: float = 0.1
+    image_size: tuple[int, ...] | None = None
+    y_down: bool = False
+    rescale: bool = False
+    inertial_channels: int = 0
+    inertial_rate: float = 50.0
+
+    @property
+    def axes(self) -> int:
+        return len(self.channels.removesuffix("c"))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Fit for JSON."""
+        return dataclasses.asdict(self) | {
+            "layout": self.layout and self.layout.to_dict(),
+            "image_size": self.image_size and list(self.image_size),
+        }
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "ClipFormat":
+        plain = cls(**fields)
+        return dataclasses.replace(
+            plain,
+            layout=Layout.from_dict(fields["layout"]) if plain.layout else None,
+            image_size=plain.image_size and tuple(plain.image_size),
+        )

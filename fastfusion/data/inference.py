@@ -1,0 +1,112 @@
+"""Working out the format of a user's own clips from a sample of them."""
+
+import contextlib
+import dataclasses
+import statistics
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from fastfusion.data.bodies import find_bodies
+from fastfusion.data.catalogue import Catalogue
+from fastfusion.data.clip_format import ClipFormat
+from fastfusion.data.limits import MAX_PERSONS
+from fastfusion.data.options import LoadOptions
+from fastfusion.data.recording import Recording
+from fastfusion.errors import InputError
+from fastfusion.layouts import BY_JOINT_COUNT, Layout
+
+_SAMPLE_SIZE = 15
+
+
+def settle_format(
+    origin: object, catalogue: Catalogue, modalities: Collection[str], options: LoadOptions
+) -> ClipFormat:
+    """The options where they speak, and otherwise what most clips say, so that the odd file is the one blamed.
+
+    `persons` is an upper bound until every clip has been read.
+    """
+    found = catalogue.format or ClipFormat()
+    layout = options.resolved_layout()
+    if catalogue.format is None:
+        if skeletons := list(_sample(catalogue, "skeleton", modalities)):
+            found = _skeleton_format(origin, skeletons, layout, catalogue.persons, options)
+        if sensors := [sensor.values.shape[-1] for sensor in _sample(catalogue, "inertial", modalities)]:
+            found = dataclasses.replace(found, inertial_channels=statistics.mode(sensors))
+    return dataclasses.replace(
+        found,
+        layout=(layout or found.layout) if "skeleton" in modalities else None,
+        channels=options.channels or found.channels,
+        persons=options.persons or found.persons,
+        min_confidence=options.min_confidence,
+        image_size=options.image_size,
+        inertial_channels=found.inertial_channels if "inertial" in modalities else 0,
+        inertial_rate=options.inertial_rate,
+    )
+
+
+def _sample(catalogue: Catalogue, modality: str, wanted: Collection[str]) -> Iterator[Recording]:
+    """A readable clip from each of several stretches of the catalogue. Damaged ones are reported later."""
+    entries = [entry for entry in catalogue.entries if modality in entry.modalities and modality in wanted]
+    stretch = len(entries) // _SAMPLE_SIZE + 1
+    for start in range(0, len(entries), stretch):
+        for entry in entries[start : start + stretch]:
+            with contextlib.suppress(InputError):
+                yield getattr(entry.read([modality]), modality)
+                break
+
+
+def _skeleton_format(
+    origin: object, sample: list[Recording], layout: Layout | None, persons: int | None, options: LoadOptions
+) -> ClipFormat:
+    joints, width = statistics.mode(recording.values.shape[2:] for recording in sample)
+    sample = [recording for recording in sample if recording.values.shape[2:] == (joints, width)]
+    layout = layout or BY_JOINT_COUNT.get(joints)
+    if layout is None:
+        known = ", ".join(map(str, sorted(BY_JOINT_COUNT)))
+        raise InputError(
+            f"{sample[0].origin}: has {joints} joints, and the built-in layouts have {known}. "
+            "Describe the skeleton in a TOML file, and name that in the option layout"
+        )
+    if not options.channels and all(recording.values.shape[::3] == (3, 2) for recording in sample):
+        raise InputError(
+            f"{origin}: the arrays could be [3 axes, T, V, 2 persons] or [3 persons, T, V, 2 axes]. "
+            "Save the first kind as [P,T,V,C]; for the second, set the option channels to xy"
+        )
+    named = [recording.channels for recording in sample if recording.channels]
+    channels = options.channels or (statistics.mode(named) if named else {2: "xy", 4: "xyzc"}.get(width))
+    if channels is None and _may_be_confidence(sample):
+        raise InputError(
+            f"{origin}: the third channel could be depth or confidence. Set the option channels to xyz or xyc"
+        )
+    channels = channels or "xyz"
+    tracked = any(recording.tracks is not None for recording in sample)
+    return ClipFormat(
+        layout,
+        channels,
+        persons=persons or (1 if tracked else MAX_PERSONS),
+        y_down=joints == layout.joints and _upside_down(sample, layout, channels, options.min_confidence),
+        rescale=True,
+    )
+
+
+def _may_be_confidence(sample: list[Recording]) -> bool:
+    points = np.concatenate([recording.values.reshape(-1, 3) for recording in sample])
+    points = points[np.isfinite(points).all(1) & (points[:, 2] != -1)]
+    if not len(points):
+        return False
+    # Scores can pass 1 a little, and some tools write percentages beside pixels.
+    in_pixels = points[:, :2].max() > 100 and (points[:, :2] >= 0).mean() > 0.9
+    return bool(points[:, 2].min() >= 0 and points[:, 2].max() <= (100 if in_pixels else 1.5))
+
+
+def _upside_down(sample: list[Recording], layout: Layout, channels: str, min_confidence: float) -> bool:
+    """Whether the way from the legs to the trunk mostly runs along −y."""
+    upward = np.zeros(len(channels.removesuffix("c")))
+    trunk, legs = list(layout.parts[0]), list(layout.parts[3] + layout.parts[4])
+    for recording in sample:
+        with contextlib.suppress(InputError):
+            for body in find_bodies(recording.with_channels(channels), min_confidence, 1)[0]:
+                direction = np.ma.filled(body.points[:, trunk].mean((0, 1)) - body.points[:, legs].mean((0, 1)), 0)
+                upward += direction / (np.linalg.norm(direction) or 1)
+    return bool(np.abs(upward).argmax() == 1 and upward[1] < 0)

@@ -1,0 +1,115 @@
+"""Single files and arrays, outside any dataset: for prediction, and for data that is already in memory."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastfusion.data.assembly import ClipsBuilder
+from fastfusion.data.bodies import find_bodies
+from fastfusion.data.catalogue import Catalogue, Entry
+from fastfusion.data.cleaning import fit_skeleton
+from fastfusion.data.clip_format import ClipFormat
+from fastfusion.data.dataset import Clips
+from fastfusion.data.inference import settle_format
+from fastfusion.data.limits import MAX_PERSONS, check_shape
+from fastfusion.data.options import MODALITIES, LoadOptions, check_choice
+from fastfusion.data.readers.clip_files import FileReader
+from fastfusion.data.recording import RawClip, Recording, inertial_recording, skeleton_recording
+from fastfusion.data.sources import Source
+from fastfusion.errors import InputError
+
+File = str | os.PathLike[str]
+Part = File | Sequence[File] | np.ndarray
+
+
+def read_skeleton(path: File, layout: str | None = None) -> np.ndarray:
+    """One file as float32 [P,T,V,C], with its coordinates as recorded and NaN for empty cells.
+
+    UTD-MHAD's joints come in kinect20's order, an NTU file gives its one or two actors, and tracks come most
+    prominent first. A table without column names needs `layout` unless it has 17, 20, 25 or 33 joints.
+    """
+    recording = FileReader(LoadOptions(layout=layout).resolved_layout()).skeleton(Source(Path(path)))
+    if recording.tracks is None:
+        return recording.values if recording.values.flags.writeable else recording.values.copy()
+    channels = recording.channels or "xyzc"[: recording.values.shape[-1]]
+    return _actors(recording.with_channels(channels), ClipFormat(persons=MAX_PERSONS))
+
+
+def read_recording(path: File | Sequence[File], format: ClipFormat, modality: str = "skeleton") -> np.ndarray:
+    """A long recording, raw: [P,T,V,C], or [T,C] of inertial data. Slices of it along T suit `read_clips`."""
+    check_choice("modality", modality, ("skeleton", "inertial"))
+    recording = getattr(FileReader.of(format).clip({modality: _sources(path)}, [modality]), modality)
+    if modality == "inertial":
+        return np.array(recording.values[0, :, 0])
+    recording = fit_skeleton(recording, format)
+    return np.array(recording.values) if recording.tracks is None else _actors(recording, format)
+
+
+def read_clips(clips: Iterable[Mapping[str, Part] | Part], format: ClipFormat | None = None, **options: Any) -> Clips:
+    """Cleans raw clips exactly as `load` does.
+
+    Args:
+        clips: each maps modalities to a file or an array; inertial data may also be several files. A bare file or
+            array is a skeleton. Skeleton arrays are [T,V,C] or [P,T,V,C], and inertial ones [T,C].
+        format: that of the data a model was trained on. Without one it is inferred, with `options` as for `load`.
+
+    Raises:
+        NoBodyError: if a skeleton clip shows nobody.
+    """
+    settings = LoadOptions(**options)
+    inferring = FileReader(settings.resolved_layout(), settings.channels, settings.inertial_rate)
+    entries = [
+        _entry(number, clip, FileReader.of(format) if format else inferring) for number, clip in enumerate(clips)
+    ]
+    builder = ClipsBuilder(format or settle_format("the clips", Catalogue("clips", entries), MODALITIES, settings))
+    for entry in entries:
+        builder.append(entry.name, builder.clean(entry.read(entry.modalities)))
+    return builder.finish(trim_persons=not (format or settings.persons))
+
+
+def _sources(part: File | Sequence[File]) -> list[Source]:
+    return [Source(Path(file)) for file in ([part] if isinstance(part, str | os.PathLike) else part)]
+
+
+def _is_files(part: Part) -> bool:
+    first = part[0] if isinstance(part, list | tuple) and part else part
+    return isinstance(first, str | os.PathLike)
+
+
+def _entry(number: int, clip: Mapping[str, Part] | Part, reader: FileReader) -> Entry:
+    parts: dict[str, Any] = dict(clip) if isinstance(clip, Mapping) else {"skeleton": clip}
+    parts = {modality: part for modality, part in parts.items() if part is not None}
+    for modality in parts or [None]:
+        check_choice(f"a modality of clip {number}", modality, MODALITIES)
+    files = {modality: _sources(part) for modality, part in parts.items() if _is_files(part)}
+    if "rgb" in parts and "rgb" not in files:
+        raise InputError(f"clip {number}: rgb must be a video file")
+    name = str(next(iter(files.values()))[0]) if files else f"clip {number}"
+    return Entry(name, "", parts.keys(), functools.partial(_read, f"clip {number}", parts, files, reader))
+
+
+def _read(
+    name: str, parts: dict[str, Any], files: dict[str, list[Source]], reader: FileReader, modalities: Collection[str]
+) -> RawClip:
+    clip = reader.clip(files, [modality for modality in modalities if modality in files])
+    if "skeleton" in modalities and "skeleton" not in files:
+        clip = dataclasses.replace(clip, skeleton=skeleton_recording(name, np.asarray(parts["skeleton"])))
+    if "inertial" in modalities and "inertial" not in files:
+        clip = dataclasses.replace(clip, inertial=inertial_recording(name, np.asarray(parts["inertial"])))
+    return clip
+
+
+def _actors(recording: Recording, clip_format: ClipFormat) -> np.ndarray:
+    """Gives each track a place of its own, with zeros where it is not seen."""
+    bodies, _ = find_bodies(recording, clip_format.min_confidence, clip_format.persons)
+    shape = (len(bodies), *recording.values.shape[1:])
+    check_shape(recording.origin, shape)
+    values = np.zeros(shape, np.float32)
+    for place, body in enumerate(bodies):
+        values[place, body.frames] = body.poses
+    return values

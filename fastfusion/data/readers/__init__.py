@@ -1,0 +1,1 @@
+"""One module for each format. Dataset readers list clips; file readers return a `Recording`."""

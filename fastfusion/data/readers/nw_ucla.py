@@ -1,0 +1,60 @@
+"""Northwestern-UCLA (Wang et al., CVPR 2014), in the JSON form that skeleton papers use."""
+
+import functools
+import json
+import re
+from collections.abc import Collection
+
+import numpy as np
+
+from fastfusion.data.catalogue import Catalogue, Entry, choose_split, matching
+from fastfusion.data.clip_format import ClipFormat
+from fastfusion.data.recording import RawClip, Recording, skeleton_recording
+from fastfusion.data.sources import Source, blaming
+from fastfusion.errors import InputError
+from fastfusion.layouts import KINECT20
+
+_ACTIONS = {
+    "01": "pick_up_with_one_hand",
+    "02": "pick_up_with_two_hands",
+    "03": "drop_trash",
+    "04": "walk_around",
+    "05": "sit_down",
+    "06": "stand_up",
+    "08": "donning",
+    "09": "doffing",
+    "11": "throw",
+    "12": "carry",
+}
+PATTERN = re.compile(rf"a(?P<action>{'|'.join(_ACTIONS)})_s([0-9]{{2}})_e[0-9]{{2}}_v0([123])\.json", re.IGNORECASE)
+
+
+def read_skeleton(source: Source) -> Recording:
+    with blaming(source, ValueError, TypeError, OverflowError, what="not a readable NW-UCLA clip"):
+        clip = json.loads(source.read_bytes())
+        if not isinstance(clip, dict) or "skeletons" not in clip:
+            raise InputError(f"{source}: a JSON clip needs the key 'skeletons', with [frames, joints, 3] values")
+        return skeleton_recording(str(source), np.array(clip["skeletons"], np.float64))
+
+
+def _read(source: Source, _modalities: Collection[str]) -> RawClip:
+    return RawClip(read_skeleton(source))
+
+
+def catalogue(origin: object, sources: list[Source], split: str | None) -> Catalogue:
+    choose_split(origin, split, ["xview"])
+    clips = {source.stem.lower(): (match, source) for match, source in matching(reversed(sources), PATTERN)}
+    entries = [
+        Entry(
+            name,
+            _ACTIONS[match["action"]],
+            ("skeleton",),
+            functools.partial(_read, source),
+            subject=str(int(match[2])),
+            recording=name.rpartition("_")[0],  # three cameras saw each episode
+            split="test" if match[3] == "3" else "train",
+        )
+        for name, (match, source) in sorted(clips.items())
+    ]
+    rule = "Views 1 and 2 train; view 3 tests."
+    return Catalogue("nw-ucla", entries, _ACTIONS.values(), rule, ClipFormat(KINECT20), expected_counts=(1020, 464))

@@ -1,0 +1,122 @@
+"""Inertial data in tables, from one file or from a file for each sensor, resampled by time where there is one."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastfusion.data.limits import check_shape
+from fastfusion.data.readers.columns import counts_up, seconds, sort_columns
+from fastfusion.data.readers.table import Table, words
+from fastfusion.data.recording import Recording, inertial_recording
+from fastfusion.errors import InputError
+
+# Channels are stored in this order, whatever the order of the files and of their columns.
+_SENSORS = (
+    r"(user|linear|total)?acc(el|eleration|elerometer)?",
+    r"gyr(o|oscope)?|angular|rotationrate",
+    r"mag(n|netic|netometer)?",
+)
+SENSOR_WORD = re.compile("|".join(_SENSORS), re.IGNORECASE)
+_INITIALS = {"a": 0, "g": 1, "w": 1, "m": 2}
+
+
+@dataclass(frozen=True)
+class Signal:
+    origin: str
+    values: np.ndarray
+    times: np.ndarray | None = None
+    rows_uncertain: bool = False
+
+
+def sensor_rank(name: str) -> int:
+    """0 for an accelerometer, 1 for a gyroscope, 2 for a magnetometer and 3 for anything else."""
+    for word in reversed(words(name)):
+        for rank, pattern in enumerate(_SENSORS):
+            if re.fullmatch(f"({pattern})[xyz]?", word):
+                return rank
+    return len(_SENSORS)
+
+
+def _channel_order(names: list[str]) -> list[int]:
+    """Sorts by sensor and then by axis, if every name ends in an axis; else keeps the file's order."""
+    keys = []
+    for name in names:
+        found = words(name)
+        axes = [word for word in found if word in ("x", "y", "z")]
+        axis = axes[-1] if axes else "".join(found)[-1:]
+        if axis not in ("x", "y", "z"):
+            return list(range(len(names)))
+        sensor = "".join(word for word in found if word != axis) if axes else "".join(found)[:-1]
+        keys.append((_INITIALS.get(sensor, sensor_rank(name)), sensor, axis))
+    return sorted(range(len(names)), key=keys.__getitem__)
+
+
+def read_signal(table: Table) -> Signal:
+    columns = sort_columns(table)
+    features, time = columns.features, columns.roles.get("time")
+    if table.header and not all(table.header[column].isdecimal() for column in features):
+        features = [features[place] for place in _channel_order([table.header[column] for column in features])]
+    elif time is None:
+        features, time = _without_counters(table, features)
+    if not features:
+        raise InputError(f"{table.origin}: has no columns of sensor values")
+    times = None if time is None else seconds(table, time)
+    return Signal(table.origin, table.numbers(features), times, table.has_empty_rows)
+
+
+def _without_counters(table: Table, columns: list[int]) -> tuple[list[int], int | None]:
+    """For columns without names: sensors come in triples, after an index or a time or both."""
+    time = None
+    if len(columns) > 1 and not any(table.texts(columns[-1])):
+        columns = columns[:-1]
+    while len(columns) > 3 and len(columns) % 3:
+        if ":" not in table.rows[0][columns[0]]:
+            values = table.numbers(columns[:1])[:, 0]
+            if counts_up(values):
+                columns = columns[1:]
+                continue
+            if (np.diff(values) < 0).mean() > 0.1 or values[-1] <= values[0]:
+                break
+        time, columns = columns[0], columns[1:]
+    return columns, time
+
+
+def combine(signals: list[Signal], rate: float) -> Recording:
+    """Sets signals side by side: on one grid of `rate` Hz over the time that they share, or else row by row."""
+    origin = " and ".join(signal.origin for signal in signals)
+    if any(signal.times is None for signal in signals):
+        if len({(len(signal.values), signal.times is None) for signal in signals}) > 1:
+            raise InputError(f"{origin}: sensor files need a time column each, or none and the same number of rows")
+        values = inertial_recording(origin, np.hstack([signal.values for signal in signals])).values
+        return Recording(origin, values, rows_uncertain=signals[0].rows_uncertain)
+    clocks = [np.sort(signal.times) for signal in signals if signal.times is not None]
+    start, end = max(clock[0] for clock in clocks), min(clock[-1] for clock in clocks)
+    if end < start or 2 * (end - start) < min(clock[-1] - clock[0] for clock in clocks):
+        raise InputError(f"{origin}: the files share less than half of their time; do they use one clock?")
+    count = int(min((end - start) * rate + 1e-3, 1e15)) + 1
+    check_shape(origin, (1, count, 1, sum(signal.values.shape[1] for signal in signals)))
+    grid = np.arange(count) / rate
+    values = inertial_recording(origin, np.hstack([_resample(signal, start, grid, rate) for signal in signals])).values
+    rows = np.interp(grid, clocks[0] - start, np.arange(len(clocks[0])))
+    return Recording(origin, values, times=grid + (start - clocks[0][0]), frame_numbers=np.round(rows, 3))
+
+
+def _resample(signal: Signal, start: float, grid: np.ndarray, rate: float) -> np.ndarray:
+    from scipy.ndimage import uniform_filter1d
+
+    assert signal.times is not None
+    channels = []
+    for values in signal.values.T:
+        # Loggers that put all sensors in one file leave the other sensors' cells empty.
+        known = np.isfinite(values)
+        times, moment = np.unique(signal.times[known] - start, return_inverse=True)
+        if not len(times):
+            raise InputError(f"{signal.origin}: a sensor column has no values")
+        if 4 * len(times) < len(moment):
+            raise InputError(f"{signal.origin}: most rows repeat a time, so the clock is too coarse to resample by")
+        means = np.bincount(moment, values[known]) / np.bincount(moment)
+        # Averaging first keeps vibration above half the new rate from folding into the signal.
+        ratio = len(times) / max((times[-1] - times[0]) * rate, 1)
+        channels.append(np.interp(grid, times, uniform_filter1d(means, 1 + 2 * int(ratio / 2), mode="nearest")))
+    return np.stack(channels, 1)
