@@ -1,6 +1,9 @@
 """MCANet's fusion. A program owns a few steps of one sample, and passes once over their modalities.
 
 At each step the *lead* is the first modality that is present, and the later present ones *follow* it.
+
+Tiles are [steps, pieces, channels], with as many channels in a piece as one warp loads at once. Triton then gives each
+warp whole tokens, and sums over channels need no shared memory. Values per step are [steps, 1, 1].
 """
 
 from functools import cache
@@ -20,7 +23,7 @@ LEAST_NORM = tl.constexpr(_LEAST_NORM)
 @triton.jit
 def _own_steps(steps: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     blocks = tl.cdiv(steps, ROWS)
-    step = tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS)
+    step = tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS)[:, None, None]
     return (tl.program_id(0) // blocks).to(tl.int64), step.to(tl.int64), step < steps
 
 
@@ -45,9 +48,10 @@ def _find_lead(mask: tl.tensor, own: tl.tuple, steps: tl.tensor, N: tl.constexpr
 @triton.jit
 def _tile(x: tl.tuple, own: tl.tuple, n: tl.tensor, wanted: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """Pointers to modality n of x = (tensor, batch stride, modality stride, step stride), and their mask."""
-    channel = tl.arange(0, triton.next_power_of_2(C))
-    starts = own[0] * x[1] + tl.cast(n, tl.int64) * x[2] + own[1] * x[3]
-    return x[0] + starts[:, None] + channel[None, :], wanted[:, None] & (channel < C)[None, :]
+    WIDTH: tl.constexpr = triton.next_power_of_2(C)
+    PIECE: tl.constexpr = min(WIDTH, 32 * 128 // x[0].dtype.element_ty.primitive_bitwidth)
+    channel = tl.arange(0, WIDTH // PIECE)[None, :, None] * PIECE + tl.arange(0, PIECE)[None, None, :]
+    return x[0] + (own[0] * x[1] + tl.cast(n, tl.int64) * x[2] + own[1] * x[3]) + channel, wanted & (channel < C)
 
 
 @triton.jit
@@ -63,9 +67,30 @@ def _store(x: tl.tuple, own: tl.tuple, n: tl.tensor, wanted: tl.tensor, tile: tl
 
 
 @triton.jit
+def _follower(
+    x: tl.tuple,
+    mask: tl.tensor,
+    own: tl.tuple,
+    lead: tl.tensor,
+    n: tl.constexpr,
+    steps: tl.tensor,
+    N: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """Where modality n follows the lead, and its tokens there."""
+    follows = _present(mask, own, n, steps, N) & (lead < n)
+    return follows, _load(x, own, n, follows, C)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.reshape(a * b, (a.shape[0], a.shape[1] * a.shape[2])), 1)[:, None, None]
+
+
+@triton.jit
 def _inverse_norm(tile: tl.tensor) -> tl.tuple:
     """1 / norm, and the factor that the norm's own gradient brings: 1 / norm², or 0 where the norm is clamped."""
-    norm = tl.sqrt(tl.sum(tile * tile, 1))
+    norm = tl.sqrt(_dot(tile, tile))
     inverse = 1 / tl.where(norm < LEAST_NORM, LEAST_NORM, norm)
     return inverse, tl.where(norm < LEAST_NORM, 0.0, inverse * inverse)
 
@@ -88,18 +113,20 @@ def align_forward(
     main = _load(x, own, lead, found, C)
     main_inverse, _ = _inverse_norm(main)
     total = main
+    pair = tl.arange(0, triton.next_power_of_2(N))[None, :, None]
+    cosines = tl.zeros((ROWS, pair.shape[1], 1), tl.float32)
+    paired = tl.zeros_like(cosines)
     for n in tl.static_range(1, N):
-        follows = _present(mask, own, n, steps, N) & (lead < n)
-        other = _load(x, own, n, follows, C)
-        cos = tl.sum(main * other, 1) * main_inverse * _inverse_norm(other)[0]
-        total += tl.sigmoid(cos)[:, None] * other
-
-        paired = follows & (lead == 0)
-        count = tl.sum(paired.to(tl.float32))
-        at = tl.program_id(0).to(tl.int64) * (N - 1) + n - 1
-        tl.store(means + at, tl.sum(tl.where(paired, cos, 0.0)) / tl.maximum(count, 1.0))
-        tl.store(pairs + at, count)
+        follows, other = _follower(x, mask, own, lead, n, steps, N, C)
+        cos = _dot(main, other) * main_inverse * _inverse_norm(other)[0]
+        total += tl.sigmoid(cos) * other
+        counts = (pair == n - 1) & follows & (lead == 0)
+        cosines, paired = tl.where(counts, cos, cosines), tl.where(counts, 1.0, paired)
     _store(fused, own, 0, own[2], total, C)
+
+    at, count = tl.program_id(0).to(tl.int64) * (N - 1) + pair, tl.sum(paired, 0, keep_dims=True)
+    tl.store(means + at, tl.sum(cosines, 0, keep_dims=True) / tl.maximum(count, 1.0), pair < N - 1)
+    tl.store(pairs + at, count, pair < N - 1)
 
 
 @triton.jit(do_not_specialize=["steps"])
@@ -120,24 +147,26 @@ def align_backward(
     lead, found = _find_lead(mask, own, steps, N)
     main = _load(x, own, lead, found, C)
     incoming = tl.zeros_like(main) if dfused is None else _load(dfused, own, 0, found, C)
+    upcoming = _follower(x, mask, own, lead, 1, steps, N, C) if N > 1 else None
     main_inverse, main_shrink = _inverse_norm(main)
     dmain = incoming
     for n in tl.static_range(1, N):
-        follows = _present(mask, own, n, steps, N) & (lead < n)
-        other = _load(x, own, n, follows, C)
+        follows, other = upcoming
+        if n + 1 < N:  # the compiler would not move this load above the store below
+            upcoming = _follower(x, mask, own, lead, n + 1, steps, N, C)
         other_inverse, other_shrink = _inverse_norm(other)
-        cos = tl.sum(main * other, 1) * main_inverse * other_inverse
+        cos = _dot(main, other) * main_inverse * other_inverse
         gate = tl.sigmoid(cos)
 
-        dcos = tl.sum(incoming * other, 1) * gate * (1 - gate)
+        dcos = _dot(incoming, other) * gate * (1 - gate)
         if dsimilarity is not None:
             at = batch * (N - 1) + n - 1
             dmean = tl.load(dsimilarity + at) / tl.maximum(tl.load(pairs + at), 1.0)
             dcos += tl.where(follows & (lead == 0), dmean, 0.0)
-        across, along = (dcos * main_inverse * other_inverse)[:, None], dcos * cos
-        dother = gate[:, None] * incoming + across * main - (along * other_shrink)[:, None] * other
-        _store(dx, own, n, inside & (lead != n), tl.where(follows[:, None], dother, 0.0), C)
-        dmain += across * other - (along * main_shrink)[:, None] * main
+        across, along = dcos * main_inverse * other_inverse, dcos * cos
+        dother = gate * incoming + across * main - along * other_shrink * other
+        _store(dx, own, n, inside & (lead != n), tl.where(follows, dother, 0.0), C)
+        dmain += across * other - along * main_shrink * main
     _store(dx, own, lead, inside, dmain, C)
     if mask is not None:
         _store(dx, own, 0, inside & (lead != 0), tl.zeros_like(main), C)

@@ -55,12 +55,19 @@ def _small(packed: bool) -> dict[str, Any]:
     return {**tensors, "mask": torch.rand(2, 11) < 0.8, "beta": torch.nn.Parameter(torch.rand(2) + 0.5)}
 
 
+def _constant_values(length: int) -> dict[str, Any]:
+    """dout · v and dout · out nearly cancel, which shows up any rounding in the second."""
+    call = _draw(length, length, 16, beta=0.5)
+    return call | {"v": torch.ones_like(call["v"])}
+
+
 def _extremes(length: int) -> list[Case]:
     case = partial(_case, beta=0.5)
     return [
         case(f"logits of ±1e4, {length} tokens", length, length, 16, values=lambda x: 55 * x),
-        case(f"mean 1,000, {length} tokens", length, length, 16, values=lambda x: x + 1000),
+        case(f"mean 1,000, {length} tokens", length, length, 16, values=lambda x: x + 1000, scale=1e-3),
         case(f"constant q and k, {length} tokens", length, length, 16, values=torch.ones_like, rope=False),
+        Case("beta_attention", f"constant v, {length} tokens", partial(_constant_values, length)),
         case(f"all-zero q and k, {length} tokens", length, length, 16, values=torch.zeros_like),
         case(f"masked, β = 0, {length} tokens", length, length, 16, masked=True, beta=0.0),
         case(
@@ -88,8 +95,8 @@ CASES = [
     _case("263 tokens, D = 128, causal", 263, 128, causal=True),
     _case("1 query, 300 keys", 1, 300, 32, heads=2),
     _case("70 queries, 199 keys, causal", 70, 199, 72, causal=True),
-    _case("199 queries, 70 keys, causal", 199, 70, 6, causal=True, learned=True),
-    _case("1,024 tokens, D = 64", 1024, 64, heads=4, learned=True, gpu_only=True),
+    _case("199 queries, 70 keys, causal", 199, 70, 6, heads=2, causal=True, learned=True),
+    _case("1,024 tokens, D = 64", 1024, 64, heads=4, beta=50.0, gpu_only=True),
     _case("2,053 tokens, D = 128, causal", 2053, 2053, 128, heads=2, causal=True, gpu_only=True),
     _case("RoPE up to position 32,767", 16, 32768, 64, values=lambda x: 2 * x, gpu_only=True),
     _case("32,768 queries", 32768, 16, 64, gpu_only=True),

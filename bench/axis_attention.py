@@ -1,0 +1,66 @@
+"""`axis_attention_packed`. Labels are B×N×T×H×D and the axis."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from torch import Tensor
+from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+from bench._attention import SDPA, Attend, floor_bytes, noise
+from bench.problem import Function, Problem, compiled
+from bench.results import OURS
+from fastfusion import ops, reference
+
+AXES = {"modality": 1, "time": 2}
+SHAPES = [(2048, 3, 8, 8, 64), (128, 4, 128, 8, 64)]
+UNTUNED_SHAPES = [(300, 5, 27, 6, 48)]
+LONGEST_BROADCAST = 16
+
+
+def _broadcast(qkv: Tensor, axis: str) -> Tensor:
+    """The tiny products as multiplies and sums, which Inductor fuses well."""
+    dim = AXES[axis]
+    q, k, v = qkv.unbind(3)
+    scores = (q.unsqueeze(dim + 1) * k.unsqueeze(dim)).sum(-1, keepdim=True) * q.shape[-1] ** -0.5
+    return (scores.softmax(dim + 1) * v.unsqueeze(dim)).sum(dim + 1)
+
+
+def _as_sequences(attend: Attend, axis: str) -> Function:
+    def call(qkv: Tensor) -> Tensor:
+        grid = qkv if axis == "time" else qkv.transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in grid.flatten(0, 1).unbind(2))
+        out = attend(q, k, v).transpose(1, 2).unflatten(0, grid.shape[:2])
+        return out if axis == "time" else out.transpose(1, 2)
+
+    return call
+
+
+def _problem(shape: tuple[int, ...], axis: str, eager: bool = False) -> Problem:
+    plain, sdpa = partial(reference.axis_attention_packed, axis=axis), _as_sequences(scaled_dot_product_attention, axis)
+    contenders: dict[str, Function] = {OURS: partial(ops.axis_attention_packed, axis=axis), "eager": plain}
+    if eager:
+        contenders |= {"eager SDPA": sdpa, "eager broadcast": partial(_broadcast, axis=axis)}
+    else:
+        contenders |= {name: _as_sequences(attend, axis) for name, attend in SDPA.items()}
+        contenders["FlexAttention"] = compiled(_as_sequences(flex_attention, axis))
+        if shape[AXES[axis]] <= LONGEST_BROADCAST:
+            contenders["compiled broadcast"] = compiled(lambda qkv: _broadcast(qkv, axis))
+        else:
+            contenders["compiled SDPA"] = compiled(lambda qkv: sdpa(qkv))
+    return Problem(
+        f"{'×'.join(map(str, shape))}, {axis}{', eager calls' if eager else ''}",
+        partial(noise, *shape[:3], 3, *shape[3:]),
+        contenders,
+        plain,
+        None if eager else floor_bytes(math.prod(shape)),
+        eager,
+    )
+
+
+def problems() -> Iterator[Problem]:
+    for axis in AXES:
+        for shape in SHAPES + UNTUNED_SHAPES:
+            yield _problem(shape, axis)
+        yield _problem((8, 3, 8, 8, 64), axis, eager=True)

@@ -1,0 +1,111 @@
+"""`beta_attention_packed` with RoPE and β = 1. Labels are B×H×L×D."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, flex_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from bench._attention import SDPA, Attend, floor_bytes, noise
+from bench.problem import Function, Problem, compiled
+from bench.results import OURS, Row
+from bench.timing import peak_mib
+from fastfusion import ops
+from fastfusion.reference.rope import rope_angles
+
+SHAPES = [(1280, 3, 150, 16), (1280, 3, 150, 32), (1280, 3, 150, 64), (8, 16, 4096, 64)]
+UNTUNED_SHAPES = [(700, 6, 45, 48), (96, 12, 197, 64), (24, 12, 700, 80)]
+LONGEST_PLAIN = 1024  # beyond it, the L×L scores alone take longer than any other peer
+
+
+def _turned(turns: Tensor, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v as [B,H,L,D], from a table made beforehand. Inductor fuses this form; eager mode has `_complex`."""
+    q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
+    cos, sin = turns.unbind(-1)
+
+    def turn(x: Tensor) -> Tensor:
+        a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
+        return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2).to(x.dtype)
+
+    return turn(q), turn(k), v
+
+
+def _complex(turns: Tensor, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`_turned` in the fewest eager calls."""
+    qk, v = qkv.permute(2, 0, 3, 1, 4).split(2)
+    pairs = torch.view_as_complex(qk.float().unflatten(-1, (-1, 2))) * torch.view_as_complex(turns)
+    q, k = torch.view_as_real(pairs).flatten(-2).to(qkv.dtype).unbind()
+    return q, k, v.squeeze(0)
+
+
+def _with_zero_key(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """An all-zero key and value make the ordinary softmax Softmax-β with β = 1."""
+    return q, pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1))
+
+
+def _plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    scores = q * q.shape[-1] ** -0.5 @ k.mT
+    top = scores.detach().amax(-1, keepdim=True).clamp(min=0)
+    weights = (scores - top).exp()
+    return weights / (weights.sum(-1, keepdim=True) + (-top).exp()) @ v
+
+
+def _flex(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    out, extras = flex_attention(q, k, v, return_aux=AuxRequest(lse=True))
+    assert extras.lse is not None
+    return (out * extras.lse.sigmoid()[..., None]).to(v.dtype)
+
+
+def _problem(batch: int, heads: int, length: int, head_size: int, eager: bool = False) -> Problem:
+    angles = rope_angles(length, head_size, 10000.0, torch.device("cuda"))
+    turns = torch.stack([angles.cos(), angles.sin()], dim=-1).float()
+
+    def prepare_eagerly(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return _with_zero_key(*_complex(turns, qkv))
+
+    def sdpa(prepare: Function, attend: Attend) -> Function:
+        return lambda qkv: attend(*prepare(qkv)).transpose(1, 2)
+
+    eager_sdpa = sdpa(prepare_eagerly, scaled_dot_product_attention)
+    contenders: dict[str, Function] = {OURS: ops.beta_attention_packed, "eager SDPA": eager_sdpa}
+    if length <= LONGEST_PLAIN:
+        contenders["eager"] = lambda qkv: _plain(*_complex(turns, qkv)).transpose(1, 2)
+    if not eager:
+        prepare = compiled(lambda qkv: _with_zero_key(*_turned(turns, qkv)))
+        contenders |= {f"compiled RoPE + {name}": sdpa(prepare, attend) for name, attend in SDPA.items()}
+        contenders["FlexAttention"] = compiled(lambda qkv: _flex(*_turned(turns, qkv)).transpose(1, 2))
+        if length <= LONGEST_PLAIN:
+            contenders["compiled"] = compiled(lambda qkv: _plain(*_turned(turns, qkv)).transpose(1, 2))
+    return Problem(
+        f"{batch}×{heads}×{length}×{head_size}{', eager calls' if eager else ''}",
+        partial(noise, batch, length, 3, heads, head_size),
+        contenders,
+        eager_sdpa,
+        None if eager else floor_bytes(batch * heads * length * head_size),
+        eager,
+    )
+
+
+def problems() -> Iterator[Problem]:
+    for shape in SHAPES + UNTUNED_SHAPES:
+        yield _problem(*shape)
+    yield _problem(24, 8, 8, 64, eager=True)
+
+
+def _step(qkv: Tensor, mask: Tensor | None) -> None:
+    out = ops.beta_attention_packed(qkv, mask=mask)
+    torch.autograd.grad(out, qkv, out.detach())
+
+
+def measure(match: str = "") -> Iterator[Row]:
+    """Peak memory as the length doubles. A mask keeps the call off cuDNN, so both long paths are measured."""
+    for masked in (False, True):
+        for length in (4096, 8192, 16384, 32768):
+            label = f"memory, 1×16×{length}×64{', masked' if masked else ''}"
+            if match in label and torch.cuda.is_available():
+                mask = torch.ones(1, length, dtype=torch.bool, device="cuda") if masked else None
+                step = partial(_step, *noise(1, length, 3, 16, 64), mask)
+                step()
+                yield Row("beta_attention", label, OURS, peak_mib(step), "MiB")
