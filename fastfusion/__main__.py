@@ -1,0 +1,3 @@
+from fastfusion.cli import main
+
+main()

@@ -1,0 +1,37 @@
+"""The `fastfusion` command. Each subcommand imports its libraries when it runs, which keeps `--help` quick."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from fastfusion.cli.evaluate import evaluate
+from fastfusion.cli.export import export
+from fastfusion.cli.predict import predict
+from fastfusion.cli.recipes import recipes
+from fastfusion.cli.train import train
+from fastfusion.cli.verify import verify
+from fastfusion.errors import InputError
+from fastfusion.training.text import printable
+
+app = typer.Typer(
+    help="Train, evaluate and deploy human action recognition models on fused kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(train)
+app.command()(recipes)
+app.command()(evaluate)
+app.command()(predict)
+app.command()(export)
+app.command()(verify)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="fastfusion")
+    except InputError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

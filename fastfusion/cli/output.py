@@ -1,0 +1,38 @@
+"""How commands print their results."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fastfusion.training.text import printable
+
+_SCORES = {"top1": "top-1", "top5": "top-5", "macro_f1": "macro-F1"}
+
+
+def say(line: str) -> None:
+    _print_once(printable(line))
+
+
+def say_json(value: Any) -> None:
+    _print_once(json.dumps(value, indent=2))
+
+
+def score_lines(title: str, scores: Mapping[str, Any]) -> Iterator[str]:
+    deviation = scores.get("deviation")
+    figures = [
+        f"{name} {scores[key]:.1%}" + (f" ± {100 * deviation[key]:.1f}" if deviation else "")
+        for key, name in _SCORES.items()
+    ]
+    clips = f" on {scores['clips']:,} clips" if "clips" in scores else ""
+    yield f"{title}: {', '.join(figures)}{clips}"
+    if "without_duplicates" in scores:
+        yield from score_lines("  without copies of training clips", scores["without_duplicates"])
+    for name, ablated in scores.get("ablations", {}).items():
+        yield from score_lines(f"  {name}", ablated)
+
+
+def _print_once(text: str) -> None:
+    """Under `torchrun` every process has the same result."""
+    if os.environ.get("RANK", "0") == "0":
+        print(text)

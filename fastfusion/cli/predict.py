@@ -1,0 +1,88 @@
+"""`fastfusion predict`."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fastfusion.cli.options import DeviceOption, JsonOption, PrecisionOption
+from fastfusion.cli.output import say, say_json
+from fastfusion.errors import InputError
+
+if TYPE_CHECKING:
+    from fastfusion.training import Predictor, SlidingWindow
+
+NamedClips = list[tuple[str, Any]]
+
+
+def predict(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    files: Annotated[list[str] | None, typer.Argument(help="Raw files, a clip each.")] = None,
+    parts: Annotated[
+        list[str] | None,
+        typer.Option("--clip", metavar="MODALITY=FILE", help="A file of one clip with several. Repeatable."),
+    ] = None,
+    others: Annotated[
+        list[Path] | None, typer.Option("--with", metavar="RUN", help="Another run for an ensemble. Repeatable.")
+    ] = None,
+    sliding: Annotated[bool, typer.Option("--sliding", help="Label long recordings window by window.")] = False,
+    window: Annotated[int | None, typer.Option(help="Frames in a window. Default: a typical training clip.")] = None,
+    stride: Annotated[int | None, typer.Option(help="Frames between windows. Default: a quarter window.")] = None,
+    fps: Annotated[float | None, typer.Option(help="The recording's frames per second. Default: 30.")] = None,
+    threshold: Annotated[float | None, typer.Option(help="No label for a less confident window. Default: 0.5.")] = None,
+    device: DeviceOption = "auto",
+    precision: PrecisionOption = "float32",
+    as_json: JsonOption = False,
+) -> None:
+    """Label raw clips, or find the actions in long recordings."""
+    clips: NamedClips = [(file, Path(file)) for file in files or []]
+    if parts:
+        clips.append((parts[0].partition("=")[2], _one_clip(parts)))
+    if not clips:
+        raise InputError("nothing to predict: give files, or --clip MODALITY=FILE")
+
+    from fastfusion import training
+
+    predictor = training.Predictor(run, *(others or []), device=device, precision=precision)
+    given: dict[str, Any] = {"window": window, "stride": stride, "fps": fps, "threshold": threshold}
+    given = {name: value for name, value in given.items() if value is not None}
+    if sliding or given:
+        _label_recordings(training.SlidingWindow(predictor, **given), clips, as_json)
+    else:
+        _label_clips(predictor, clips, as_json)
+
+
+def _one_clip(parts: list[str]) -> dict[str, Path | list[Path]]:
+    clip: dict[str, list[Path]] = {}
+    for part in parts:
+        modality, _, file = part.partition("=")
+        if not file:
+            raise InputError(f"--clip {part}: give a modality and a file, as in --clip skeleton=wave.npy")
+        if modality in clip and modality != "inertial":  # a phone writes a file for each sensor
+            raise InputError(f"--clip {part}: the clip already has a {modality} file")
+        clip.setdefault(modality, []).append(Path(file))
+    return {modality: paths if len(paths) > 1 else paths[0] for modality, paths in clip.items()}
+
+
+def _label_clips(predictor: "Predictor", clips: NamedClips, as_json: bool) -> None:
+    named = list(zip((name for name, _ in clips), predictor.predict_many([clip for _, clip in clips]), strict=True))
+    if as_json:
+        say_json([{"file": name, "label": p.label, "probabilities": p.probabilities} for name, p in named])
+        return
+    for name, prediction in named:
+        say(f"{name}: {prediction.label} ({prediction.confidence:.1%})")
+
+
+def _label_recordings(slider: "SlidingWindow", recordings: NamedClips, as_json: bool) -> None:
+    from fastfusion.training import merge_spans
+
+    scanned = [(name, slider.scan(recording)) for name, recording in recordings]
+    if as_json:
+        say_json([{"file": name, **dataclasses.asdict(span)} for name, spans in scanned for span in spans])
+        return
+    for name, spans in scanned:
+        actions = merge_spans(spans)
+        say(f"{name}:" if actions else f"{name}: no window reached a confidence of {slider.threshold:.0%}")
+        for span in actions:
+            say(f"  {span.start:7.2f} s to {span.end:7.2f} s  {span.label} ({span.confidence:.1%})")

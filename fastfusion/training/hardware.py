@@ -1,0 +1,54 @@
+"""Chooses the device and the arithmetic."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+
+from fastfusion.errors import InputError
+
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+def choose_device(name: str | torch.device = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = str(name).partition(":")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or not (index or "0").isdecimal():
+        raise InputError(f"unknown device '{name}'; use auto, cpu, cuda or cuda:N")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device '{name}' is not available: PyTorch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """`auto` is bfloat16 on GPUs that compute it natively, float16 on older ones and float32 on a CPU."""
+    if precision != "auto":
+        return getattr(torch, precision)
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+
+
+def describe(device: torch.device, dtype: torch.dtype) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return f"{name} in {str(dtype).removeprefix('torch.')}"
+
+
+@contextmanager
+def arithmetic(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Runs a forward pass in `dtype`."""
+    if dtype != torch.float32:
+        # Cached casts of the weights would outlive a graph capture.
+        with torch.autocast(device.type, dtype, cache_enabled=False):
+            yield
+        return
+    # cuDNN's TF32 kernels differ by batch size in the third digit, which would tie a clip's result to its batch.
+    allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = allowed

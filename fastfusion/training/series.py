@@ -1,0 +1,113 @@
+"""`train`: one run, or a series of runs over folds, seeds and streams."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastfusion.data import STREAMS
+from fastfusion.errors import InputError
+from fastfusion.training import files, run
+from fastfusion.training.distributed import World, join_world
+from fastfusion.training.evaluation import SPLIT_KEYS, evaluate_runs
+from fastfusion.training.monitor import Monitor
+from fastfusion.training.recipe import Recipe, load_recipe
+from fastfusion.training.splits import load_data, subjects_of, with_data_path
+from fastfusion.training.trainer import train_run
+
+_AVERAGED = ("top1", "top5", "macro_f1", "loss")
+
+
+class _Level(NamedTuple):
+    kind: str
+    members: dict[str, dict[str, Any]]  # each subfolder's changes to the recipe
+
+
+def train(
+    recipe: Recipe | str | Path,
+    data: str | Path | None,
+    out: str | Path,
+    *,
+    resume: bool = False,
+    seeds: int = 1,
+    folds: bool = False,
+    streams: bool = False,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Trains into the new folder `out` and returns the contents of its metrics.json.
+
+    `folds` leaves out one subject at a time, `seeds` repeats with consecutive seeds, and `streams` trains and ensembles
+    the four skeleton streams. Each makes a level of subfolders, in that order. Under `torchrun`, every process calls this.
+    """
+    recipe = with_data_path(recipe if isinstance(recipe, Recipe) else load_recipe(recipe), data)
+    levels = []
+    if folds:
+        if recipe.data.test_subjects or recipe.data.validation_subjects:
+            raise InputError(
+                "--folds chooses the subjects itself; use 'validation' in place of the recipe's subject lists"
+            )
+        subjects = subjects_of(load_data(recipe), "--folds")
+        levels.append(_Level("folds", {_fold_name(s): {"data": {"test_subjects": [s]}} for s in subjects}))
+    if seeds > 1:
+        levels.append(_Level("seeds", {f"seed-{s}": {"seed": s} for s in range(recipe.seed, recipe.seed + seeds)}))
+    if streams:
+        if not hasattr(recipe.input, "stream"):
+            raise InputError(f"--streams needs a recipe with the key 'input.stream', which {recipe.task} lacks")
+        levels.append(_Level("streams", {stream: {"input": {"stream": stream}} for stream in STREAMS}))
+    with join_world(recipe.device) as world:
+        return _train_levels(
+            recipe, Path(out).expanduser(), levels, world, Monitor(quiet=quiet or not world.leads), resume
+        )
+
+
+def _train_levels(
+    recipe: Recipe, folder: Path, levels: Sequence[_Level], world: World, monitor: Monitor, resume: bool
+) -> dict[str, Any]:
+    if not levels:
+        return train_run(recipe, folder, world, monitor, resume=resume)
+    level = levels[0]
+    world.on_leader(lambda: _begin(folder, level, resume))
+    members = {}
+    for name, changes in level.members.items():
+        monitor.say(f"{folder / name}:")
+        members[name] = _train_levels(recipe.with_changes(changes), folder / name, levels[1:], world, monitor, resume)
+
+    splits = [split for split in SPLIT_KEYS if all(split in member for member in members.values())]
+    results: dict[str, Any] = {}
+    for split in splits:
+        if level.kind == "streams":
+            results[split] = evaluate_runs(run.open_runs([folder]), recipe.data.path, split, world, "float32").scores()
+        else:
+            results[split] = _mean_and_deviation([member[split] for member in members.values()])
+    results |= {
+        "series": level.kind,
+        "synthetic": any(member["synthetic"] for member in members.values()),
+        "members": {name: {split: member[split] for split in splits} for name, member in members.items()},
+    }
+    world.on_leader(lambda: files.write_json(folder / run.METRICS, results))
+    return results
+
+
+def _begin(folder: Path, level: _Level, resume: bool) -> None:
+    series = {"kind": level.kind, "members": list(level.members)}
+    started = (folder / run.SERIES).exists()
+    # A series that stopped on its first member's input holds nothing to lose.
+    if not (started and [entry.name for entry in folder.glob("[!.]*")] == [run.SERIES]):
+        run.check_vacant(folder, run.SERIES, resume=resume)
+        if started and files.read_json(folder / run.SERIES) != series:
+            raise InputError(
+                f"{folder}: holds a series of other runs; resume with the same --folds, --seeds and --streams"
+            )
+    with run.claimed(folder):
+        files.write_json(folder / run.SERIES, series)
+
+
+def _mean_and_deviation(scores: list[dict[str, Any]]) -> dict[str, Any]:
+    """Each member counts once, and the deviation is the sample's (n − 1)."""
+    means = {key: statistics.fmean(score[key] for score in scores) for key in _AVERAGED}
+    return means | {"deviation": {key: statistics.stdev(score[key] for score in scores) for key in _AVERAGED}}
+
+
+def _fold_name(subject: str) -> str:
+    """A subject is the user's text, and must not act as a path."""
+    return "subject-" + "".join(c if c.isalnum() or c in "-_ " else f"%{ord(c):02X}" for c in subject)

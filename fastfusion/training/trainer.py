@@ -1,0 +1,164 @@
+"""One run, from a recipe to a finished folder."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastfusion.data import Dataset
+from fastfusion.errors import InputError
+from fastfusion.training import files, hardware, run, settings
+from fastfusion.training.checkpoint import Checkpoints
+from fastfusion.training.distributed import World
+from fastfusion.training.evaluation import SPLIT_KEYS, Evaluation, Selection, Split, evaluate_selections
+from fastfusion.training.finetuning import start_from
+from fastfusion.training.inference import Ensemble
+from fastfusion.training.learner import Learner
+from fastfusion.training.loop import Loop
+from fastfusion.training.monitor import Monitor
+from fastfusion.training.recipe import Recipe, load_recipe
+from fastfusion.training.splits import apply_split, load_data, with_data_path
+from fastfusion.training.task import task_class
+
+# These may differ when a run resumes. The data may move, too: its fingerprint is compared instead.
+_FREE_KEYS = ("description", "device", "cuda_graph", "checkpoint_seconds", "report", "data.path", "data.cache")
+
+
+def train_run(recipe: Recipe, folder: Path, world: World, monitor: Monitor, *, resume: bool) -> dict[str, Any]:
+    """Trains, evaluates and reports into `folder`, and returns the contents of its metrics.json."""
+    if recipe.batch_size % world.size:
+        raise InputError(f"batch_size {recipe.batch_size} cannot be shared equally among {world.size} processes")
+    recipe, finished = world.on_leader(lambda: _look_into(folder, recipe, resume))
+    if finished is not None:
+        monitor.say(f"{folder} is already finished.")
+        return finished
+
+    # Everything that the user's input can break comes before the folder is made, so that they can simply try again.
+    dataset = apply_split(recipe, load_data(recipe))
+    learner = _build_learner(recipe, dataset, world, monitor)
+    notes = _notes(learner, dataset)
+    for note in notes:
+        monitor.say_once(note)
+
+    with ExitStack() as stack:
+        world.on_leader(lambda: stack.enter_context(run.claimed(folder)))
+        world.on_leader(lambda: _begin(folder, recipe, dataset, resume))
+        checkpoints = Checkpoints(folder / run.CHECKPOINT, recipe.checkpoint_seconds)
+        loop = Loop(learner, dataset, checkpoints, checkpoints.restore(learner), monitor)
+        monitor.say(_plan(loop))
+        loop.run()
+        results = _finish(folder, loop, notes)
+        world.on_leader(checkpoints.path.unlink)
+    return results
+
+
+def _look_into(folder: Path, recipe: Recipe, resume: bool) -> tuple[Recipe, dict[str, Any] | None]:
+    """The recipe to run, and the metrics if the folder already holds its result."""
+    run.check_vacant(folder, run.RECIPE, resume=resume)
+    if not (folder / run.RECIPE).exists():
+        return recipe, None
+    saved = load_recipe(folder / run.RECIPE)
+    recipe = with_data_path(recipe, recipe.data.path or saved.data.path)
+    before = settings.flatten(saved)
+    for key, value in settings.flatten(recipe).items():
+        if key not in _FREE_KEYS and before.get(key) != value:
+            raise InputError(
+                f"{folder}: was started with {key} = {settings.toml_value(before.get(key))}, not "
+                f"{settings.toml_value(value)}; resume with the same settings, or with {folder / run.RECIPE} as the recipe"
+            )
+    finished = (folder / run.METRICS).exists() and not (folder / run.CHECKPOINT).exists()
+    return recipe, files.read_json(folder / run.METRICS) if finished else None
+
+
+def _build_learner(recipe: Recipe, dataset: Dataset, world: World, monitor: Monitor) -> Learner:
+    if len(dataset.classes) < 2:
+        raise InputError(f"{recipe.data.path}: has one class, '{dataset.classes[0]}'; training needs at least two")
+    task = task_class(recipe.task).for_dataset(recipe, dataset, dataset.splits["train"])
+    torch.manual_seed(recipe.seed)
+    # Also when resuming, because a feed may compute features from the frozen part of these weights.
+    model = task.build_model(pretrained=recipe.init_from is None)
+    if recipe.init_from is not None:
+        monitor.say_once(start_from(run.Run.open(recipe.init_from), task, model))
+    model.to(world.device)
+    feed = task.feed(dataset, model, world.device, training=True)
+    return Learner(task, model, feed, world, hardware.choose_dtype(recipe.precision, world.device))
+
+
+def _notes(learner: Learner, dataset: Dataset) -> list[str]:
+    train, validation, test = (dataset.splits[name] for name in ("train", "val", "test"))
+    validating = f", {len(validation):,} to validate" if validation.size else ""
+    notes = [
+        f"Data: {dataset.kind}, {len(dataset.classes)} classes, "
+        f"{len(train):,} clips to train{validating} and {len(test):,} to test.",
+        dataset.split_rule,
+        *dataset.notes,
+        *learner.task.notes(dataset, np.concatenate([train, validation, test])),
+    ]
+    if duplicates := len(dataset.duplicated_test_clips()):
+        notes.append(f"{duplicates:,} of the {len(test):,} test clips are exact copies of training clips.")
+    if untrained := [dataset.classes[c] for c in np.setdiff1d(dataset.labels, dataset.labels[train])]:
+        notes.append(f"These classes have no training clip: {', '.join(untrained)}.")
+    return list(dict.fromkeys(notes))
+
+
+def _begin(folder: Path, recipe: Recipe, dataset: Dataset, resume: bool) -> None:
+    run.check_vacant(folder, run.RECIPE, resume=resume)  # again, now that the folder is ours
+    split = run.describe_split(dataset)
+    if (folder / run.CHECKPOINT).exists() and files.read_json(folder / run.SPLIT) != split:
+        raise InputError(
+            f"{recipe.data.path}: its clips or their split changed since {folder} was started, so it cannot resume"
+        )
+    files.write_atomically(folder / run.RECIPE, settings.to_toml(recipe))
+    files.write_json(folder / run.SPLIT, split, indent=None)
+
+
+def _plan(loop: Loop) -> str:
+    learner, world = loop.learner, loop.world
+    parameters = sum(parameter.numel() for parameter in learner.model.parameters())
+    plan = f"Training {parameters:,} parameters for {loop.steps:,} steps on {hardware.describe(world.device, learner.dtype)}"
+    if world.distributed:
+        plan += f", in {world.size} processes"
+    if learner.graphed.enabled:
+        plan += ", from a CUDA graph"
+    return plan + (f", resuming after step {loop.standing.step:,}." if loop.standing.step else ".")
+
+
+def _finish(folder: Path, loop: Loop, notes: list[str]) -> dict[str, Any]:
+    learner, standing, world, recipe = loop.learner, loop.standing, loop.world, loop.recipe
+    if standing.best_weights:
+        learner.result.load_state_dict(standing.best_weights)
+    world.copy_from_leader(learner.result)
+    world.on_leader(lambda: run.save_model(folder, learner.task, learner.result))
+
+    finished = run.Run(folder, learner.task, learner.result.state_dict())
+    ensemble = Ensemble([finished], world.device, torch.float32)
+    splits: tuple[Split, ...] = ("validation", "test") if recipe.test else ("validation",)
+    evaluations: dict[Split, Evaluation] = {
+        split: evaluate_selections(ensemble, [Selection.of_split(loop.dataset, split)], world)
+        for split in splits
+        if loop.dataset.splits[SPLIT_KEYS[split]].size
+    }
+    results: dict[str, Any] = {
+        **{split: evaluation.scores() for split, evaluation in evaluations.items()},
+        "train": {
+            "clips": len(loop.dataset.splits["train"]),
+            "steps": standing.step,
+            "seconds": standing.seconds,
+            "clips_per_second": standing.step * recipe.batch_size / standing.seconds,
+            "kept_epoch": standing.best_epoch or recipe.epochs,
+            "hardware": hardware.describe(world.device, learner.dtype),
+            "processes": world.size,
+        },
+        "synthetic": loop.dataset.kind == "synthetic",
+        "notes": notes,
+        "history": standing.history,
+    }
+    world.on_leader(lambda: files.write_json(folder / run.METRICS, results))
+    if recipe.report:
+        from fastfusion.training.report import write_report  # matplotlib and scikit-learn take seconds to import
+
+        shown = evaluations.get("test") or evaluations.get("validation")
+        world.on_leader(lambda: write_report(folder, ensemble.members[0], shown, results))
+    return results
