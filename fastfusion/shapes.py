@@ -49,7 +49,7 @@ class CsaBuffers(NamedTuple):
     logit: Tensor  # [B,G,H,W], in x's dtype and memory format
     means: Tensor  # [B,lines,C]
     gates: Tensor  # [B,lines,C]
-    summary: Tensor  # [B,parts,14,C]; kernels/csa/summary.py names the rows
+    summary: Tensor  # [B,parts,14,C]; kernels/csa/tiles.py names the rows
     stencil: Tensor  # [parts,9,c]
 
     @classmethod

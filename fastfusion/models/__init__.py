@@ -1,5 +1,9 @@
 """Whole networks, each written once for both backends."""
 
 from fastfusion.models.maformer import MAFormer
+from fastfusion.models.ucfformer import UCFFormer
 
-__all__ = ["MAFormer"]
+__all__ = [
+    "MAFormer",
+    "UCFFormer",
+]

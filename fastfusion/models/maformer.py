@@ -8,7 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from fastfusion import layouts
-from fastfusion.nn import MAA, MAG, ConvNormAct
+from fastfusion.nn import MAA, MAG, ConvNormAct, fold_batch_norms
 from fastfusion.nn.maa import NEGATIVE_SLOPE
 from fastfusion.profiling import annotate
 
@@ -119,7 +119,5 @@ class MAFormer(nn.Module):
 
     def fold_batch_norm(self) -> Self:
         """For inference: fold every batch norm that follows a convolution into it, in place."""
-        for module in list(self.modules()):
-            if isinstance(module, ConvNormAct):
-                module.fold_batch_norm()
+        fold_batch_norms(self)
         return self.eval()

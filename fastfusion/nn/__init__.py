@@ -1,7 +1,7 @@
 """Drop-in modules. They own the parameters and call `ops`."""
 
 from fastfusion.nn.axis_attention import AxisAttention
-from fastfusion.nn.batch_norm_act import BatchNormAct, ConvNormAct
+from fastfusion.nn.batch_norm_act import BatchNormAct, ConvNormAct, fold_batch_norms
 from fastfusion.nn.beta_attention import BetaAttention
 from fastfusion.nn.csa import CSA, MAG
 from fastfusion.nn.ftmt import FTMT
@@ -21,4 +21,5 @@ __all__ = [
     "ConvNormAct",
     "LinearAct",
     "MCANet",
+    "fold_batch_norms",
 ]

@@ -56,18 +56,27 @@ class BatchNormAct(nn.Module):
 
 
 class ConvNormAct(nn.Module):
-    """A size-keeping 2D convolution, then `BatchNormAct`, which also applies the convolution's bias."""
+    """A 2D convolution, then `BatchNormAct`, which also applies its bias. The default padding keeps the size."""
 
     def __init__(
-        self, in_channels: int, out_channels: int, kernel: tuple[int, int] = (1, 1), negative_slope: float = 1.0
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel: tuple[int, int] = (1, 1),
+        negative_slope: float = 1.0,
+        *,
+        stride: tuple[int, int] = (1, 1),
+        padding: tuple[int, int] | None = None,
+        bias: bool = True,
     ) -> None:
         super().__init__()
         self.negative_slope = negative_slope
-        self.conv = nn.Conv2d(in_channels, out_channels, kernel, padding=(kernel[0] // 2, kernel[1] // 2))
+        padding = (kernel[0] // 2, kernel[1] // 2) if padding is None else padding
+        self.conv = nn.Conv2d(in_channels, out_channels, kernel, stride, padding, bias=bias)
         self.norm: BatchNormAct | None = BatchNormAct(out_channels, negative_slope)
 
     def forward(self, x: Tensor, residual: Tensor | None = None, *, sample_weight: Tensor | None = None) -> Tensor:
-        y = F.conv2d(x, self.conv.weight, padding=self.conv.padding)
+        y = F.conv2d(x, self.conv.weight, None, self.conv.stride, self.conv.padding)
         if self.norm is None:
             return ops.bias_act(y, self.conv.bias, residual=residual, negative_slope=self.negative_slope)
         return self.norm(y, residual, input_bias=self.conv.bias, sample_weight=sample_weight)
@@ -80,3 +89,10 @@ class ConvNormAct(nn.Module):
             )
             weight.data = weight.data.contiguous(memory_format=torch.channels_last)
             self.conv.weight, self.norm = weight, None
+
+
+def fold_batch_norms(model: nn.Module) -> None:
+    """Fold every `ConvNormAct` of a model, in place."""
+    for module in list(model.modules()):
+        if isinstance(module, ConvNormAct):
+            module.fold_batch_norm()

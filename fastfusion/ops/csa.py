@@ -25,9 +25,10 @@ def _fake_forward(x: Tensor, parts: list[int], eps: float, *weights: Tensor) -> 
 
 def _fake_backward(
     dy: Tensor, x: Tensor, parts: list[int], weights: list[Tensor], saved: list[Tensor]
-) -> tuple[Tensor, Tensor, Tensor]:
-    sizes = [sum(weight.numel() for weight in some) for some in (weights[:2], weights[2:])]
-    return empty_like_dense(x), x.new_empty(sizes[0], dtype=torch.float32), x.new_empty(sizes[1], dtype=torch.float32)
+) -> tuple[Tensor, ...]:
+    large = weights[2].numel()
+    sizes = (sum(weight.numel() for weight in weights) - large, large)
+    return empty_like_dense(x), *(x.new_empty(size, dtype=torch.float32) for size in sizes)
 
 
 _forward = define(
@@ -52,9 +53,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _gradients(ctx: Any, dy: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     x, *rest = ctx.saved_tensors
     weights, saved = rest[: len(_WEIGHTS)], rest[len(_WEIGHTS) :]
-    dx, gate_gradients, other_gradients = _backward(dy, x, ctx.parts, weights, saved)
-    sizes = [weight.numel() for weight in weights]
-    flat = (*gate_gradients.split(sizes[:2]), *other_gradients.split(sizes[2:]))
+    dx, dsmall, dconv3x3 = _backward(dy, x, ctx.parts, weights, saved)
+    flat = list(dsmall.split([weight.numel() for weight in (*weights[:2], *weights[3:])]))
+    flat.insert(2, dconv3x3)
     return dx, None, None, *(gradient.view(weight.shape) for gradient, weight in zip(flat, weights, strict=True))
 
 

@@ -20,11 +20,12 @@ MAX_TOKENS = 4096
 # Between the kernels a map is [B,L,H,padded L]: its rows are the output's (token, head) pairs, in order.
 
 
-def _fake_map(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _fake_forward(q: Tensor, k: Tensor | None, x: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
     (batch, segments, tokens), (heads, head_size) = q.shape[:3], q.shape[-2:]
     shape = (batch, tokens, heads, padded_tokens(tokens))
+    y = q.new_empty(0 if x is None else (batch, segments, tokens, heads, x.shape[3]))
     rotated = q.new_empty((batch, tokens, 2, heads, segments, head_size))
-    return q.new_empty(shape), q.new_empty(shape, dtype=torch.float32), rotated
+    return y, q.new_empty(shape), q.new_empty(shape, dtype=torch.float32), rotated
 
 
 def _fake_map_backward(dmap: Tensor, scores: Tensor, rotated: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -34,11 +35,11 @@ def _fake_map_backward(dmap: Tensor, scores: Tensor, rotated: Tensor, *_: Any) -
 
 
 _MAP_SETTINGS = "float beta, float? rope_base, float scale, str activation"
-_map_forward = define(  # without k, q is packed
-    f"attention_map(Tensor q, Tensor? k, Tensor? prior, Tensor? alpha, Tensor? betas, {_MAP_SETTINGS})"
-    " -> (Tensor, Tensor, Tensor)",
-    "pooled_attention:map_forward",
-    _fake_map,
+_forward = define(  # without k, q is packed; without x, the map is the result
+    f"pooled_attention(Tensor q, Tensor? k, Tensor? x, Tensor? prior, Tensor? alpha, Tensor? betas, {_MAP_SETTINGS})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    "pooled_attention:forward",
+    _fake_forward,
 )
 _map_backward = define(
     f"attention_map_backward(Tensor dmap, Tensor scores, Tensor rotated, Tensor? alpha, Tensor? betas, {_MAP_SETTINGS})"
@@ -54,25 +55,28 @@ _apply_forward = define(
 _apply_backward = define(
     "apply_map_backward(Tensor dy, Tensor map, Tensor x) -> (Tensor, Tensor)",
     "pooled_attention:apply_backward",
-    lambda dy, map, x: (map.new_empty(map.shape), x.new_empty(x.shape)),
+    lambda dy, map, x: (map.new_empty(map.shape, dtype=torch.float32), x.new_empty(x.shape)),
 )
 
 
-def _save_map(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    _, k, _, alpha, betas, *ctx.settings = inputs
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    (_, k, x, _, alpha, betas, *ctx.settings), (y, map, scores, rotated) = inputs, output
     ctx.packed = k is None
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*output[1:], alpha, betas)
+    ctx.mark_non_differentiable(y if x is None else map, scores, rotated)
+    ctx.save_for_backward(None if x is None else map, x, scores, rotated, alpha, betas)
 
 
-def _map_gradients(ctx: Any, dmap: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    dqk, dprior, per_head = _map_backward(dmap, *ctx.saved_tensors, *ctx.settings)
-    gradients = (*((dqk, None) if ctx.packed else dqk.unbind(3)), dprior, *per_head.unbind())
+def _gradients(ctx: Any, dy: Tensor | None, dmap: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    (map, x, *saved), dx = ctx.saved_tensors, None
+    if x is not None:
+        dmap, dx = _apply_backward(dy, map, x)
+    dqk, dprior, per_head = _map_backward(dmap, *saved, *ctx.settings)
+    gradients = (*((dqk, None) if ctx.packed else dqk.unbind(3)), dx, dprior, *per_head.unbind())
     wanted = ctx.needs_input_grad
     return *(gradient if needed else None for gradient, needed in zip(gradients, wanted, strict=False)), *[None] * 4
 
 
-_fused_map = differentiable(_map_forward, _save_map, _map_gradients)
+_fused = differentiable(_forward, _save, _gradients)
 _fused_apply = differentiable(
     _apply_forward,
     lambda ctx, inputs, _: ctx.save_for_backward(*inputs),
@@ -139,8 +143,8 @@ def _attend(
         return map if x is None else plain_apply_map(map, x)
     scale = 1 / (segments * head_size**0.5) if scale is None else scale
     number = float(beta) if betas is None else 0.0
-    map = _fused_map(q, k, prior, alpha, betas, number, rope_base if rope else None, scale, activation)[0]
-    return map[..., :tokens].transpose(1, 2) if x is None else _fused_apply(map, x)
+    y, map, _, _ = _fused(q, k, x, prior, alpha, betas, number, rope_base if rope else None, scale, activation)
+    return map[..., :tokens].transpose(1, 2) if x is None else y
 
 
 def attention_map(

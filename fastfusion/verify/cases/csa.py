@@ -1,0 +1,67 @@
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from fastfusion.verify.case import Case
+
+BFLOAT16, FLOAT32 = (torch.bfloat16,), (torch.float32,)
+
+
+def _case(
+    label: str,
+    shape: tuple[int, int, int, int],
+    c: int,
+    parts: tuple[int, ...] = (),
+    values: Callable[..., Tensor] = torch.randn,
+    memory_format: torch.memory_format = torch.channels_last,
+    **options: Any,
+) -> Case:
+    def weight(*size: int, scale: float = 1.0) -> Parameter:
+        return Parameter(scale * torch.randn(*([len(parts)] if parts else []), *size))
+
+    def draw() -> dict[str, Any]:
+        return {
+            "x": values(shape).contiguous(memory_format=memory_format),
+            **({"parts": parts} if parts else {}),
+            "conv1x1_weight": weight(c, c, 1, 1, scale=c**-0.5),
+            "conv1x1_bias": weight(c),
+            "conv3x3_weight": weight(c, c, 3, 3, scale=c**-0.5),
+            "conv3x3_bias": weight(c),
+            "gn_weight": weight(c),
+            "gn_bias": weight(c),
+        }
+
+    return Case("mag" if parts else "csa", label, draw, **options)
+
+
+NTU_PARTS = (5, 6, 6, 4, 4)
+CONTIGUOUS = torch.contiguous_format
+
+CASES = [
+    _case("2×8×2×3", (2, 8, 2, 3), 4, batched=("x",)),
+    _case("one position", (2, 8, 1, 1), 4),
+    _case("one row, one past a tile", (1, 16, 1, 17), 8),
+    _case("one column", (1, 16, 5, 1), 2),
+    _case("one channel in a group", (1, 5, 3, 7), 1),
+    _case("3 channels in a group, several blocks", (1, 51, 5, 19), 3),
+    _case("24 channels in a group, contiguous", (2, 48, 3, 35), 24, memory_format=CONTIGUOUS),
+    _case("128 channels in a group", (1, 256, 3, 9), 128, compiled_offline=BFLOAT16),
+    _case("many strips", (1, 4, 2, 530), 4, dtypes=FLOAT32),
+    _case("mean 1,000", (1, 16, 5, 7), 4, values=lambda shape: 1000 + torch.randn(shape), dtypes=FLOAT32),
+    _case("constant", (1, 16, 3, 5), 4, values=lambda shape: torch.full(shape, 0.75)),
+    _case("zeros", (1, 16, 3, 5), 4, values=torch.zeros),
+    _case("MAFormer, width 64", (2, 64, 20, 150), 4, gpu_only=True),
+    _case("MAFormer, width 128", (2, 128, 20, 150), 8, gpu_only=True),
+    _case("MAFormer, width 256", (2, 256, 20, 150), 16, gpu_only=True, compiled_offline=BFLOAT16),
+    _case("image", (2, 256, 80, 80), 16, gpu_only=True),
+    _case("image, contiguous", (2, 256, 80, 80), 16, memory_format=CONTIGUOUS, gpu_only=True, compiled_offline=FLOAT32),
+    _case("two parts", (2, 8, 2, 6), 4, (1, 2), batched=("x",)),
+    _case("five parts, contiguous", (1, 6, 2, 50), 3, NTU_PARTS, memory_format=CONTIGUOUS, dtypes=FLOAT32),
+    _case("parts of unequal strips", (1, 16, 3, 42), 4, (5, 1, 1)),
+    _case("MAFormer, width 64", (2, 64, 20, 150), 4, NTU_PARTS, gpu_only=True, compiled_offline=BFLOAT16),
+    _case("MAFormer, width 128", (2, 128, 20, 150), 8, NTU_PARTS, gpu_only=True),
+    _case("MAFormer, width 256", (2, 256, 20, 150), 16, NTU_PARTS, gpu_only=True),
+]

@@ -1,0 +1,105 @@
+"""Launchers of `batch_norm_act` and `bias_act`."""
+
+from math import prod
+
+import torch
+from torch import Tensor
+
+from fastfusion.kernels.batch_norm import normalise_kernels
+from fastfusion.kernels.batch_norm.statistics_kernels import MAX_CHUNKS, batch_norm_moments, batch_norm_statistics
+from fastfusion.kernels.batch_norm.tiles import Tiling
+from fastfusion.kernels.dense import contiguous, dense
+from fastfusion.kernels.launch import ceil_div, gpu, launch
+from fastfusion.shapes import channels_last, empty_like_dense, empty_signs, norm_tile
+
+_SECOND_STAGE_CHANNELS = 4
+
+
+def _plan(x: Tensor) -> tuple[tuple[int, int, int], Tiling, int, tuple[int, int]]:
+    """Sizes (B, C, positions), the tiling, the tile count, and the grid of a reduction: (channel blocks, chunks)."""
+    sizes, tiling = (*x.shape[:2], prod(x.shape[2:])), Tiling(*norm_tile(x), 0 if channels_last(x) else 1)
+    row_blocks, blocks = ceil_div(sizes[0] * sizes[2], tiling.rows), ceil_div(sizes[1], tiling.channels)
+    chunks = min(row_blocks, max(4 * gpu(x).multiprocessors // blocks, 1), MAX_CHUNKS.value)
+    return (sizes[0], sizes[1], sizes[2]), tiling, row_blocks * blocks, (blocks, chunks)
+
+
+def statistics(
+    x: Tensor,
+    sample_weight: Tensor | None,
+    input_bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    momentum: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean and biased variance of x and the sum of the weights. Updates the running statistics."""
+    sizes, tiling, _, grid = _plan(x)
+    channels, chunks = sizes[1], grid[1]
+    sample_weight, input_bias = contiguous(sample_weight, input_bias)
+    partials, mean, var, count = (
+        x.new_empty(size, dtype=torch.float32) for size in ((max(chunks, 1), 3, channels), channels, channels, 1)
+    )
+    launch(batch_norm_moments, grid, dense(x), sample_weight, partials, *sizes, tiling)
+    strides = (0 if running is None else running.stride(0) for running in (running_mean, running_var))
+    tensors = (partials, input_bias, mean, var, count, running_mean, running_var)
+    second_stage = (ceil_div(channels, _SECOND_STAGE_CHANNELS),)
+    launch(batch_norm_statistics, second_stage, *tensors, *strides, chunks, channels, momentum, _SECOND_STAGE_CHANNELS)
+    return mean, var, count
+
+
+def forward(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    input_bias: Tensor | None,
+    mean: Tensor | None,
+    var: Tensor | None,
+    count: Tensor | None,
+    sample_weight: Tensor | None,
+    eps: float,
+    negative_slope: float,
+) -> tuple[Tensor, Tensor]:
+    """A `count` says that the statistics came from x, where the input's bias cancels."""
+    sizes, tiling, tiles, _ = _plan(x)
+    y, signs = empty_like_dense(x), empty_signs(x, negative_slope)
+    bias, *norm = contiguous(bias, weight, input_bias if count is None else None, mean, var, sample_weight)
+    tensors = (None if residual is None else dense(residual, x), bias, y, None if negative_slope == 1 else signs, *norm)
+    launch(normalise_kernels.batch_norm_output, (tiles,), dense(x), *tensors, *sizes, eps, negative_slope, tiling)
+    return y, signs
+
+
+def backward(
+    dy: Tensor,
+    x: Tensor,
+    signs: Tensor,
+    weight: Tensor | None,
+    input_bias: Tensor | None,
+    mean: Tensor | None,
+    var: Tensor | None,
+    count: Tensor | None,
+    sample_weight: Tensor | None,
+    eps: float,
+    negative_slope: float,
+    for_residual: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    sizes, tiling, tiles, grid = _plan(x)
+    channels, chunks, training = sizes[1], grid[1], count is not None
+    dx, dresidual = empty_like_dense(x), empty_like_dense(x) if for_residual else x.new_empty(0)
+    partials, gradients = (
+        x.new_empty(size, dtype=torch.float32) for size in ((max(chunks, 1), 2, channels), (3, channels))
+    )
+    weight, input_bias, mean, var, sample_weight = contiguous(weight, input_bias, mean, var, sample_weight)
+    dy, x, bits = dense(dy, x), dense(x), None if negative_slope == 1 else signs
+
+    summing = (partials, bits, None if training else input_bias, mean, sample_weight, *sizes, negative_slope, tiling)
+    launch(normalise_kernels.batch_norm_gradient_sums, grid, dy, x, *summing)
+    finishing = (weight, var, gradients, chunks, channels, eps, training, _SECOND_STAGE_CHANNELS)
+    launch(
+        normalise_kernels.batch_norm_weight_gradients,
+        (ceil_div(channels, _SECOND_STAGE_CHANNELS),),
+        partials,
+        *finishing,
+    )
+    tensors = (gradients, dx, dresidual if for_residual else None, bits, weight, mean, var, count, sample_weight)
+    launch(normalise_kernels.batch_norm_input_gradient, (tiles,), dy, x, *tensors, *sizes, eps, negative_slope, tiling)
+    return dx, dresidual, gradients

@@ -1,0 +1,92 @@
+"""Launchers of CSA and MAG. `reference/csa_collapsed.py` states the form that the kernels compute."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfusion.kernels.csa import backward_kernels, forward_kernels
+from fastfusion.kernels.csa.settings import settings
+from fastfusion.kernels.csa.weight_gradients import csa_weight_gradients
+from fastfusion.kernels.dense import dense
+from fastfusion.kernels.launch import ceil_div, launch
+from fastfusion.shapes import CsaBuffers, channels_last, empty_like_dense
+
+
+class _Launcher:
+    """Works out each kernel's grid for one x, and appends the sizes that all of them take."""
+
+    def __init__(self, x: Tensor, parts: Sequence[int], c: int) -> None:
+        self.x, (self.batch, self.channels, self.height, self.width) = x, x.shape
+        self.parts = max(len(parts), 1)
+        self.widest = self.width // sum(parts) * max(parts) if parts else self.width
+        self.settings = settings(self.channels, c, tuple(parts), channels_last(x))
+
+    def strip(self, name: str) -> tuple[int, int]:
+        """How many strips of columns a kernel cuts the widest part into, and their width."""
+        lines = self.settings[name][0].lines
+        return ceil_div(self.widest, lines), lines
+
+    def scratch(self, *shape: int) -> Tensor:
+        return self.x.new_empty((self.batch, *shape), dtype=torch.float32)
+
+    def run(self, kernel: Any, name: str, tiles: int, tensors: Sequence[Tensor], *scalars: float) -> None:
+        tiling, options = self.settings[name]
+        grid = (self.batch * self.parts * tiles * tiling.blocks,)
+        launch(kernel, grid, *tensors, self.height, self.width, *scalars, tiling, **options)
+
+    def along_rows(self, kernel: Any, name: str, *tensors: Tensor) -> None:
+        self.run(kernel, name, ceil_div(self.height, self.settings[name][0].lines), tensors)
+
+    def along_columns(self, kernel: Any, name: str, *tensors: Tensor) -> None:
+        strips, _ = self.strip(name)
+        self.run(kernel, name, strips, tensors, strips)
+
+
+def forward(x: Tensor, parts: list[int], eps: float, *weights: Tensor) -> tuple[Tensor, ...]:
+    conv1x1_weight, conv1x1_bias, *other_weights = (weight.contiguous() for weight in weights)
+    c, y = weights[-1].shape[-1], empty_like_dense(x)
+    logit, means, gates, summary, stencil = saved = CsaBuffers.empty(x, len(parts), c)
+    kernels, x = _Launcher(x, parts, c), dense(x)
+    strips, strip = kernels.strip("column_gates")
+    strip_sums = kernels.scratch(kernels.parts, strips, 3, kernels.channels)
+
+    gating = (x, conv1x1_weight, conv1x1_bias, means, gates)
+    kernels.along_rows(forward_kernels.csa_row_gates, "row_gates", *gating)
+    kernels.along_columns(forward_kernels.csa_column_gates, "column_gates", *gating, strip_sums)
+    summarising = (x, means, strip_sums, *other_weights, summary, stencil)
+    kernels.run(forward_kernels.csa_summary, "summary", 1, summarising, strips, eps, strip)
+    kernels.along_columns(forward_kernels.csa_output, "output", x, gates, summary, stencil, y, logit)
+    return y, *saved
+
+
+def backward(
+    dy: Tensor, x: Tensor, parts: list[int], weights: list[Tensor], saved: list[Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    conv1x1_weight, _, conv3x3_weight, conv3x3_bias, gn_weight, gn_bias = (weight.contiguous() for weight in weights)
+    logit, means, gates, summary, stencil = saved
+    c, dx = gn_bias.shape[-1], empty_like_dense(x)
+    kernels, dt, dy, x = _Launcher(x, parts, c), CsaBuffers.empty_map(x, c, torch.float32), dense(dy, x), dense(x)
+    dsummary, dgates = torch.empty_like(summary), torch.empty_like(gates)
+    drows = kernels.scratch(kernels.parts, kernels.height, kernels.channels)
+
+    strips, strip = kernels.strip("logit_gradient")
+    strip_sums = kernels.scratch(kernels.parts, strips, 2, kernels.channels)
+    tensors: tuple[Tensor, ...] = (dy, x, logit, gates, summary, dt, strip_sums)
+    kernels.along_columns(backward_kernels.csa_logit_gradient, "logit_gradient", *tensors)
+    tensors = (strip_sums, summary, conv3x3_weight, gn_weight, gn_bias, dsummary)
+    kernels.run(backward_kernels.csa_summary_gradient, "summary", 1, tensors, strips, strip)
+    tensors = (x, dt, gates, summary, dsummary, conv1x1_weight, dgates, drows)
+    kernels.along_rows(backward_kernels.csa_row_gradient, "row_gradient", *tensors)
+
+    (strips, strip), (tiling, _) = kernels.strip("input_gradient"), kernels.settings["input_gradient"]
+    dstencil = kernels.scratch(kernels.parts, strips, tiling.blocks, 9, c)
+    tensors = (dy, x, logit, dt, gates, summary, dsummary, stencil, conv1x1_weight, drows, dgates, dstencil, dx)
+    kernels.along_columns(backward_kernels.csa_input_gradient, "input_gradient", *tensors)
+
+    dsmall, dconv3x3 = kernels.scratch(9, kernels.parts * c * (c + 4)), kernels.scratch(conv3x3_weight.numel())
+    tensors = (dgates, means, summary, dsummary, dstencil, conv3x3_weight, conv3x3_bias, gn_bias, dsmall, dconv3x3)
+    sizes = (kernels.height, kernels.width, strips, strip, tiling)
+    launch(csa_weight_gradients, (kernels.batch * kernels.parts * 9,), *tensors, *sizes, num_warps=4 if c <= 64 else 8)
+    return dx, dsmall.sum((0, 1)), dconv3x3.sum(0)

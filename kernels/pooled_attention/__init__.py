@@ -1,0 +1,134 @@
+"""Launchers of pooled attention. Maps and scores are [B,L,H,padded L], with zeros in the padding."""
+
+import torch
+from torch import Tensor
+
+from fastfusion.kernels.dense import contiguous
+from fastfusion.kernels.launch import ceil_div, dot_precision, launch, power_of_two
+from fastfusion.kernels.pooled_attention.map_kernels import map_from_scores, rotate_heads, score_gradients
+from fastfusion.kernels.pooled_attention.products import mix_tokens, token_products
+from fastfusion.kernels.pooled_attention.settings import settings
+from fastfusion.kernels.rope import rope_table
+from fastfusion.shapes import padded_tokens
+
+_TILE = 2048  # elements, in the kernels that are not products
+
+
+def _strides(x: Tensor, axes: int = 4) -> tuple[int, ...]:
+    # An axis of size 1 may have any stride, and an odd one would cost a compile of its own.
+    return tuple(0 if size == 1 else stride for size, stride in zip(x.shape[:axes], x.stride(), strict=False))
+
+
+def _token_products(product: str, a: Tensor, b: Tensor, out: Tensor) -> None:
+    """a [B,H,M,S,C], b [B,H,N,S,C] -> out [B,H,M,padded N]"""
+    (batch, heads, rows, segments, channels), tokens = a.shape, b.shape[2]
+    tiling, options = settings(product, tokens, a.element_size() == 2, dot_precision(a))
+    tiles = ceil_div(rows, tiling.rows) * ceil_div(tokens, tiling.tokens + tiling.more_tokens)
+    operands = (a, _strides(a), b, _strides(b), out, _strides(out, 3))
+    sizes = (heads, rows, tokens, out.shape[3], segments, channels)
+    launch(token_products, (batch * heads * tiles,), *operands, *sizes, tiling, **options)
+
+
+def _mix_tokens(
+    product: str, map: Tensor, x: Tensor, out: Tensor, table: Tensor | None = None, scale: float = 1.0
+) -> None:
+    """map [B,H,N or padded,K or padded], x [B,H,K,S,C] -> out [B,H,N,S,C]"""
+    batch, heads, tokens, segments, channels = out.shape
+    tiling, options = settings(product, tokens, x.element_size() == 2, dot_precision(x))
+    tiles = ceil_div(segments * channels, tiling.rows) * ceil_div(tokens, tiling.tokens + tiling.more_tokens)
+    operands = (x, _strides(x), map, _strides(map), tuple(map.shape[2:]), out, _strides(out), table, scale)
+    sizes = (heads, tokens, x.shape[2], segments, channels)
+    launch(mix_tokens, (batch * heads * tiles,), *operands, *sizes, tiling, **options)
+
+
+def _rotate(x: Tensor, table: Tensor | None, out: Tensor) -> None:
+    batch, segments, tokens, heads, head_size = x.shape
+    lanes = power_of_two(head_size)
+    rows = max(_TILE // lanes, 1)
+    grid = (batch * ceil_div(tokens * heads * segments, rows),)
+    sizes = (out.stride(1), segments, tokens, heads, head_size, lanes, rows)
+    launch(rotate_heads, grid, x, _strides(x, 5), table, out, *sizes)
+
+
+def _map_tile(scores: Tensor, activation: str) -> tuple[int, int, int, str, int, int]:
+    _, tokens, heads, padded = scores.shape
+    return tokens, padded, heads, activation, power_of_two(padded), max(_TILE // power_of_two(padded), 1)
+
+
+def forward(
+    q: Tensor,
+    k: Tensor | None,
+    x: Tensor | None,
+    prior: Tensor | None,
+    alpha: Tensor | None,
+    betas: Tensor | None,
+    beta: float,
+    rope_base: float | None,
+    scale: float,
+    activation: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The output, the map, the unscaled scores, and q and k after RoPE as [B,L,2,H,S,D]. Without k, q is packed."""
+    (batch, segments, tokens), (heads, head_size) = q.shape[:3], q.shape[-2:]
+    table = None if rope_base is None else rope_table(tokens, head_size, rope_base, q.device)
+    rotated = q.new_empty((batch, tokens, 2, heads, segments, head_size))
+    if k is None:
+        _rotate(q.flatten(3, 4), table, rotated)
+    else:
+        _rotate(q, table, rotated[:, :, 0])
+        _rotate(k, table, rotated[:, :, 1])
+    map = q.new_empty((batch, tokens, heads, padded_tokens(tokens)))
+    scores = torch.empty_like(map, dtype=torch.float32)
+    queries, keys = rotated.permute(2, 0, 3, 1, 4, 5)
+    _token_products("scores", queries, keys, scores.transpose(1, 2))
+    tile, learned = _map_tile(scores, activation), contiguous(prior, alpha, betas)
+    launch(map_from_scores, (batch * ceil_div(tokens * heads, tile[-1]),), scores, *learned, map, beta, scale, *tile)
+    return q.new_empty(0) if x is None else apply_forward(map, x), map, scores, rotated
+
+
+def map_backward(
+    dmap: Tensor,
+    scores: Tensor,
+    rotated: Tensor,
+    alpha: Tensor | None,
+    betas: Tensor | None,
+    beta: float,
+    rope_base: float | None,
+    scale: float,
+    activation: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the packed qk, of the prior, and of alpha and beta as [2,H]."""
+    batch, tokens, _, heads, segments, head_size = rotated.shape
+    dscores, dqk = rotated.new_empty(dmap.shape), rotated.new_empty((batch, segments, tokens, 2, heads, head_size))
+    dprior, dper_head = scores.new_empty((heads, tokens, tokens)), scores.new_empty((tokens, 2, heads))
+    tensors = (scores, *contiguous(alpha, betas), dscores, dprior, dper_head)
+    tile = _map_tile(scores, activation)
+    launch(score_gradients, (tokens * heads,), dmap.contiguous(), *tensors, beta, scale, batch, *tile)
+
+    table = None if rope_base is None else rope_table(tokens, head_size, rope_base, dmap.device)
+    (queries, keys), (dq, dk) = rotated.permute(2, 0, 3, 1, 4, 5), dqk.permute(3, 0, 4, 2, 1, 5)
+    _mix_tokens("dqk", dscores.permute(0, 2, 1, 3), keys, dq, table, scale)
+    _mix_tokens("dqk", dscores.permute(0, 2, 3, 1), queries, dk, table, scale)
+    return dqk, dprior, dper_head.sum(0)
+
+
+def _by_token(x: Tensor) -> Tensor:
+    """[B,S,L,C] or [B,S,L,H,C] as an operand with one head, whose tokens are the rows of the map."""
+    return x.contiguous().flatten(2, -2).transpose(1, 2).unsqueeze(1)
+
+
+def _as_matrix(map: Tensor) -> Tensor:
+    return map.contiguous().flatten(1, 2).unsqueeze(1)
+
+
+def apply_forward(map: Tensor, x: Tensor) -> Tensor:
+    y = x.new_empty((*x.shape[:3], map.shape[2], x.shape[3]))
+    _mix_tokens("output", _as_matrix(map), _by_token(x), _by_token(y))
+    return y
+
+
+def apply_backward(dy: Tensor, map: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """dmap stays float32: alpha's and beta's gradients are sums over all of it, which cancel."""
+    dmap, dx, dy = map.new_empty(map.shape, dtype=torch.float32), x.new_empty(x.shape), _by_token(dy)
+    _mix_tokens("dx", _as_matrix(map).mT, dy, _by_token(dx))
+    _token_products("dmap", dy, _by_token(x), _as_matrix(dmap))
+    return dmap, dx

@@ -1,0 +1,39 @@
+"""Launch settings of pooled attention's products."""
+
+from functools import cache
+from typing import NamedTuple
+
+from fastfusion.kernels.launch import ceil_div
+from fastfusion.kernels.pooled_attention.products import Tiling
+
+
+class Setting(NamedTuple):
+    rows: int
+    depth: int
+    warps: int
+    stages: int
+
+
+HALF = {
+    "scores": Setting(64, 64, 4, 3),
+    "output": Setting(128, 32, 8, 3),
+    "dx": Setting(128, 32, 8, 4),
+    "dmap": Setting(128, 64, 8, 3),
+    "dqk": Setting(128, 32, 8, 3),
+}
+HALF_TOKEN_TILES = ((128, 32), (128, 0), (64, 32), (64, 0), (32, 0), (16, 0))
+# Exact float32 runs outside the tensor cores, where large tiles spill.
+FLOAT32 = Setting(64, 16, 4, 2)
+FLOAT32_TOKEN_TILES = ((64, 16), (64, 0), (32, 0), (16, 0))
+
+
+@cache
+def settings(product: str, tokens: int, half: bool, precision: str) -> tuple[Tiling, dict[str, int]]:
+    """The tiling and the launch options for a product with `tokens` columns."""
+    setting, tiles = (HALF[product], HALF_TOKEN_TILES) if half else (FLOAT32, FLOAT32_TOKEN_TILES)
+    # Each tile also reloads the other operand, which costs about as much as 32 more tokens.
+    tile = min(tiles, key=lambda tile: ceil_div(tokens, sum(tile)) * (sum(tile) + 32))
+    return Tiling(setting.rows, *tile, setting.depth, precision), {
+        "num_warps": setting.warps,
+        "num_stages": setting.stages,
+    }
