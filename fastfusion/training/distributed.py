@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -96,7 +96,9 @@ def join_world(device_name: str) -> Iterator[World]:
     if owns_group:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        yield World(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
+        host_group = cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
+        yield World(device, dist.get_rank(), dist.get_world_size(), host_group)
+        dist.destroy_process_group(host_group)
     finally:
         if owns_group:
             dist.destroy_process_group()

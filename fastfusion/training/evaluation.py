@@ -91,7 +91,8 @@ def evaluate_runs(
     for run, selection in zip(runs, selections, strict=True):
         if selection.names != selections[0].names:
             raise InputError(
-                f"{run.folder}: its {split} clips differ from those of {runs[0].folder}, so one may have trained on the other's"
+                f"{run.folder}: its {split} clips differ from those of {runs[0].folder}, "
+                "so one may have trained on the other's"
             )
     return evaluate_selections(ensemble, selections, world)
 

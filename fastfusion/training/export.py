@@ -61,14 +61,13 @@ def notes_path(model_path: Path) -> Path:
 
 
 def _trace(task: Task, model: nn.Module, example: Inputs, notes: str) -> bytes:
-    batch = torch.export.Dim("batch")
     with use_backend("reference"), _quiet_exporter():
         program = torch.onnx.export(
             _Exported(task, model, list(example)).eval(),
             (list(example.values()),),
             input_names=list(example),
             output_names=["logits"],
-            dynamic_shapes=([{0: batch} for _ in example],),
+            dynamic_shapes=([{0: "batch"} for _ in example],),
             verbose=False,
         )
     assert program is not None
@@ -99,10 +98,10 @@ def _check(content: bytes, run: Run) -> float:
 
 
 def _notes(task: Task, example: Inputs) -> str:
-    rows = [
-        f"| input `{name}` | {str(tensor.dtype).removeprefix('torch.')} | [{', '.join(['batch', *map(str, tensor.shape[1:])])}] |"
-        for name, tensor in example.items()
-    ]
+    rows = []
+    for name, tensor in example.items():
+        shape = ", ".join(["batch", *map(str, tensor.shape[1:])])
+        rows.append(f"| input `{name}` | {str(tensor.dtype).removeprefix('torch.')} | [{shape}] |")
     return "\n".join(
         [
             "# Running this model\n",

@@ -64,9 +64,10 @@ class Predictor:
 
     def by_modality(self, clip: RawClip) -> dict[str, Any]:
         """A bare array is of the main modality. So is a bare file, unless the run reads several and it is another's."""
-        if not isinstance(clip, Mapping):
-            is_file = isinstance(clip, str | Path) and len(self.modalities) > 1
-            clip = {data.modality_of(clip) if is_file else self.modalities[0]: clip}
+        if isinstance(clip, str | Path) and len(self.modalities) > 1:
+            clip = {data.modality_of(clip): clip}
+        elif not isinstance(clip, Mapping):
+            clip = {self.modalities[0]: clip}
         for modality in clip:
             if modality not in self.modalities:
                 raise InputError(f"this run reads {', '.join(self.modalities)}, not '{modality}'")

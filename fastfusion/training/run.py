@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
-import numpy as np
 import torch
 
 from fastfusion.data import Dataset
@@ -91,7 +90,7 @@ def fingerprint(dataset: Dataset) -> str:
     """Changes when any clip's content, label or place does."""
     digest = hashlib.sha256("\n".join(dataset.classes).encode(errors="replace"))
     for array in (dataset.digests(), dataset.labels):
-        digest.update(np.ascontiguousarray(array))
+        digest.update(array.tobytes())
     return digest.hexdigest()
 
 

@@ -37,7 +37,8 @@ def train(
     """Trains into the new folder `out` and returns the contents of its metrics.json.
 
     `folds` leaves out one subject at a time, `seeds` repeats with consecutive seeds, and `streams` trains and ensembles
-    the four skeleton streams. Each makes a level of subfolders, in that order. Under `torchrun`, every process calls this.
+    the four skeleton streams. Each makes a level of subfolders, in that order. Under `torchrun`, every process
+    calls this.
     """
     recipe = with_data_path(recipe if isinstance(recipe, Recipe) else load_recipe(recipe), data)
     levels = []

@@ -42,7 +42,7 @@ def build(kind: type[T], table: Mapping[str, Any], prefix: str = "", **field_typ
     for key in table:
         if key not in names:
             raise InputError(f"unknown key '{prefix}{key}'; {_suggest(key, prefix, {n: hints[n] for n in names})}")
-    given = {name: {} for name in field_types} | dict(table)
+    given: dict[str, Any] = {name: {} for name in field_types} | dict(table)
     return kind(**{key: _convert(hints[key], value, prefix + key) for key, value in given.items()})
 
 
@@ -71,7 +71,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
     """Every value of a nested dataclass, under its dotted key."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         if dataclasses.is_dataclass(value):

@@ -23,7 +23,7 @@ class StopRequest:
 
 @contextmanager
 def deferred_signals() -> Iterator[StopRequest]:
-    """Notes signals instead of acting on them. A repeat changes nothing: `torchrun` passes on a Ctrl-C a second time."""
+    """Notes signals instead of acting on them. Repeats change nothing, because `torchrun` repeats a Ctrl-C."""
     request = StopRequest()
 
     def note(number: int, frame: FrameType | None) -> None:

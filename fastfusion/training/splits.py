@@ -21,6 +21,8 @@ def load_data(recipe: Recipe, clip_format: data.ClipFormat | None = None) -> dat
         raise InputError("this recipe needs data: give --data PATH")
     options = {field.name: getattr(recipe.data, field.name) for field in dataclasses.fields(data.LoadOptions)}
     options["modalities"] = task_class(recipe.task).modalities_to_load(recipe)
+    if clip_format is not None:
+        options["layout"] = None  # the format holds it, and a layout's file may be gone by now
     return data.load(recipe.data.path, format=clip_format, **options)
 
 

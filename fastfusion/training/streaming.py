@@ -134,7 +134,7 @@ class SlidingWindow:
 
 
 def merge_spans(spans: Iterable[Span]) -> list[Span]:
-    """One span for each run of windows with the same label, with its highest confidence. Unlabelled ones are dropped."""
+    """One span for each stretch of windows with one label, with its highest confidence. Drops unlabelled ones."""
     merged = []
     for label, group in itertools.groupby(spans, key=lambda span: span.label):
         if label is not None:

@@ -66,7 +66,8 @@ def _look_into(folder: Path, recipe: Recipe, resume: bool) -> tuple[Recipe, dict
         if key not in _FREE_KEYS and before.get(key) != value:
             raise InputError(
                 f"{folder}: was started with {key} = {settings.toml_value(before.get(key))}, not "
-                f"{settings.toml_value(value)}; resume with the same settings, or with {folder / run.RECIPE} as the recipe"
+                f"{settings.toml_value(value)}; resume with the same settings, "
+                f"or with {folder / run.RECIPE} as the recipe"
             )
     finished = (folder / run.METRICS).exists() and not (folder / run.CHECKPOINT).exists()
     return recipe, files.read_json(folder / run.METRICS) if finished else None
@@ -107,9 +108,7 @@ def _begin(folder: Path, recipe: Recipe, dataset: Dataset, resume: bool) -> None
     run.check_vacant(folder, run.RECIPE, resume=resume)  # again, now that the folder is ours
     split = run.describe_split(dataset)
     if (folder / run.CHECKPOINT).exists() and files.read_json(folder / run.SPLIT) != split:
-        raise InputError(
-            f"{recipe.data.path}: its clips or their split changed since {folder} was started, so it cannot resume"
-        )
+        raise InputError(f"{recipe.data.path}: its clips or their split changed since {folder} was started")
     files.write_atomically(folder / run.RECIPE, settings.to_toml(recipe))
     files.write_json(folder / run.SPLIT, split, indent=None)
 

@@ -4,7 +4,7 @@ import functools
 import io
 import warnings
 from collections.abc import Callable, Sequence
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import matplotlib
 import numpy as np
@@ -25,7 +25,7 @@ MAX_NAMED_CLASSES = 60
 MAX_COUNTED_CLASSES = 30
 MAX_NAME_LENGTH = 28
 STRONGEST_LINKS = 6
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,
     "text.usetex": False,
@@ -99,7 +99,7 @@ def embedding(embedded: Embedding) -> Figure:
     for group in np.unique(embedded.groups):
         points = embedded.points[embedded.groups == group]
         colour, marker = palette(group % 10), "os^Dv"[group // 10 % 5]
-        axes.scatter(*points.T, s=16, color=colour, marker=marker, alpha=0.75, linewidths=0)
+        axes.scatter(points[:, 0], points[:, 1], s=16, color=colour, marker=marker, alpha=0.75, linewidths=0)
         if len(embedded.names) <= MAX_NAMED_CLASSES:
             middle = points[np.linalg.norm(points - np.median(points, axis=0), axis=1).argmin()]
             box = {"facecolor": "white", "edgecolor": colour, "alpha": 0.8, "boxstyle": "round,pad=0.15"}
@@ -143,7 +143,9 @@ def _draw_skeleton(axes: Axes, sample: AttentionSample, layout: Layout) -> None:
         axes.plot(*pose[[joint, source]].T, color=BLUE, linewidth=0.8, alpha=0.7)
     received = sample.weights.mean(axis=0)
     share = (received - received.min()) / max(np.ptp(received), 1e-12)
-    axes.scatter(*pose.T, s=8 + 110 * share, color=ORANGE, alpha=0.8, linewidths=0, zorder=3, clip_on=False)
+    axes.scatter(
+        pose[:, 0], pose[:, 1], s=8 + 110 * share, color=ORANGE, alpha=0.8, linewidths=0, zorder=3, clip_on=False
+    )
     axes.set_title(_short(sample.label), size=9)
     axes.set_aspect("equal", adjustable="datalim")
     axes.set_axis_off()

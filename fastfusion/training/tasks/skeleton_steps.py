@@ -8,9 +8,9 @@ _FRAMES = {
     "bins": "Of the n frames, take frame floor((i + 0.5) * n / {T}) for i = 0 to {last}.",
     "random": "Of the n frames, take frame floor(i * (n - 1) / {last}) for i = 0 to {last}.",
     "crop": (
-        "Of the n frames, drop floor(n / 40) at each end, and resize the other m to {T} by linear interpolation: output "
-        "i lies at position (i + 0.5) * m / {T} - 0.5, clamped to [0, m - 1]. Where a person is absent from one of the "
-        "two frames, take the nearer frame."
+        "Of the n frames, drop floor(n / 40) at each end, and resize the other m to {T} by linear interpolation: "
+        "output i lies at position (i + 0.5) * m / {T} - 0.5, clamped to [0, m - 1]. Where a person is absent from one "
+        "of the two frames, take the nearer frame."
     ),
 }
 
@@ -22,8 +22,9 @@ def cleaning_steps(clip_format: ClipFormat) -> list[str]:
         f"Record the {clip_format.layout.joints} joints of the layout {clip_format.layout.name}, with the channels "
         f"{', '.join(clip_format.channels).replace('c', 'confidence')}.",
         f"The model takes {clip_format.persons} person(s). Of more, keep the most active; pad fewer with zeros.",
-        f"A joint is missing if it is NaN, or 0 or -1 on every axis{unsure}. Drop empty frames at the end. Interpolate other "
-        "missing joints linearly over time, with a confidence of 0. One that is never seen takes its parent's place.",
+        f"A joint is missing if it is NaN, or 0 or -1 on every axis{unsure}. Drop empty frames at the end. "
+        "Interpolate other missing joints linearly over time, with a confidence of 0. One that is never seen takes "
+        "its parent's place.",
     ]
     if clip_format.image_size:
         width, height = clip_format.image_size
@@ -32,8 +33,8 @@ def cleaning_steps(clip_format: ClipFormat) -> list[str]:
         steps.append("Negate y, so that it points up.")
     if clip_format.rescale:
         steps.append(
-            f"Multiply all coordinates by {BODY_SIZE} / size. The size is the root mean square, over the first person's "
-            "frames and joints, of a joint's distance from the mean of that frame's joints."
+            f"Multiply all coordinates by {BODY_SIZE} / size. The size is the root mean square, over the first "
+            "person's frames and joints, of a joint's distance from the mean of that frame's joints."
         )
     return steps
 

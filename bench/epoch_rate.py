@@ -1,0 +1,86 @@
+"""A whole epoch of `fastfusion train` against the bare step, replayed back to back on one fixed batch."""
+
+import dataclasses
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from bench.results import OURS, Row
+from bench.timing import wall_times
+from fastfusion import data, layouts
+from fastfusion.training import load_recipe
+from fastfusion.training.checkpoint import Checkpoints, Standing
+from fastfusion.training.distributed import World
+from fastfusion.training.hardware import choose_device, choose_dtype
+from fastfusion.training.learner import Learner
+from fastfusion.training.loop import Loop
+from fastfusion.training.monitor import Monitor
+from fastfusion.training.task import Draw, Inputs
+from fastfusion.training.tasks.maformer import MAFormerTask, SkeletonFeed
+
+# The first epoch compiles and captures. The second holds the first checkpoint, which no later one may follow so soon.
+SKIPPED_EPOCHS, TIMED_EPOCHS = 2, 3
+
+PROBLEMS = {  # recipe, layout, persons, training clips, whether they are on the GPU
+    "maformer-utd, 67 steps an epoch": ("maformer-utd", "kinect20", 1, 431, None),
+    "maformer-ntu60-xsub, 20 steps an epoch": ("maformer-ntu60-xsub", "ntu25", 2, 640, None),
+    "maformer-ntu60-xsub, 20 steps an epoch, clips in host memory": ("maformer-ntu60-xsub", "ntu25", 2, 640, False),
+}
+
+
+@dataclasses.dataclass
+class FixedBatch:
+    inputs: Inputs
+
+    def fetch(self, clips: np.ndarray, draw: Draw) -> Inputs:
+        return {}
+
+    def assemble(self, fetched: Inputs) -> Inputs:
+        return self.inputs
+
+
+def random_dataset(layout_name: str, persons: int, clips: int) -> data.Dataset:
+    random, layout, small = np.random.default_rng(0), layouts.resolve(layout_name), data.synthetic(2, 1)
+    arrays = [random.normal(0, 0.3, (persons, 80, layout.joints, 3)).astype(np.float32) for _ in range(clips)]
+    return dataclasses.replace(
+        small,
+        names=[str(index) for index in range(clips)],
+        format=data.ClipFormat(layout, persons=persons),
+        skeleton=data.ClipStore.from_arrays(arrays),
+        inertial=None,
+        labels=random.integers(0, len(small.classes), clips),
+        splits={"train": np.arange(clips), "val": np.arange(0), "test": np.arange(0)},
+    )
+
+
+def measure(match: str = "") -> Iterator[Row]:
+    if not torch.cuda.is_available():
+        yield Row("epoch_rate", "", "", None, note="needs a GPU")
+        return
+    for label, problem in PROBLEMS.items():
+        if match in label:
+            yield from _measure(label, *problem)
+
+
+def _measure(label: str, name: str, layout: str, persons: int, clips: int, resident: bool | None) -> Iterator[Row]:
+    recipe = load_recipe(name, [f"epochs={SKIPPED_EPOCHS + TIMED_EPOCHS}", "optimizer.lr=0.01"])
+    dataset, world = random_dataset(layout, persons, clips), World(choose_device())
+    task, dtype = MAFormerTask.for_dataset(recipe, dataset, dataset.splits["train"]), choose_dtype("auto", world.device)
+    model = task.build_model(pretrained=False).to(world.device)
+    sampler = data.SkeletonSampler(dataset, recipe.input, device=world.device, resident=resident)
+    learner, standing = Learner(task, model, SkeletonFeed(sampler, training=True), world, dtype), Standing()
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoints = Checkpoints(Path(folder) / "checkpoint", recipe.checkpoint_seconds)
+        loop = Loop(learner, dataset, checkpoints, standing, Monitor(quiet=True))
+        loop.run()
+    seconds = standing.history[-1]["seconds"] - standing.history[SKIPPED_EPOCHS - 1]["seconds"]
+    in_epoch = 1e3 * seconds / (TIMED_EPOCHS * loop.steps_per_epoch)
+
+    bare = Learner(task, model, FixedBatch({"skeleton": sampler(np.arange(recipe.batch_size))}), world, dtype)
+    labels = torch.tensor(dataset.labels[: recipe.batch_size], device=world.device)
+    alone = wall_times({"bare": lambda: bare.step({}, labels, 0, 1e-4)}, rounds=3, calls=10)["bare"] / 1e3
+    yield Row("epoch_rate", label, OURS, in_epoch, "ms", note=f"{alone / in_epoch:.1%} of the bare step's rate")
+    yield Row("epoch_rate", label, "bare step", alone, "ms")

@@ -1,0 +1,111 @@
+"""Two processes on loopback, started by torchrun."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from fastfusion import training
+from fastfusion.errors import InputError
+from fastfusion.training.learner import Learner
+from fastfusion.training.signals import Interrupted
+from tests.training.helpers import same_weights, train
+
+SETTINGS = ("validation=0.3", "weight_average=0.5", "min_steps_per_epoch=3")
+
+
+def worker(clips, out):
+    """Everything happens in one launch, since starting PyTorch twice is most of the cost."""
+    torch.distributed.init_process_group("gloo")
+    rank, original, record = torch.distributed.get_rank(), Learner.step, {"labels": []}
+
+    def recording(self, fetched, labels, number, rate):
+        figures = original(self, fetched, labels, number, rate)
+        record["labels"].append(labels.tolist())
+        record["weights"] = self.model.classifier.weight.tolist()
+        return figures
+
+    def signalled(self, fetched, labels, number, rate):
+        if (rank, number) == (1, 3):
+            os.kill(os.getpid(), 15)
+        return original(self, fetched, labels, number, rate)
+
+    Learner.step = recording
+    train(out / "unbroken", clips, *SETTINGS)
+    Learner.step = signalled
+    with pytest.raises(Interrupted, match="saved step 4"):
+        train(out / "resumed", clips, *SETTINGS)
+    train(out / "resumed", clips, *SETTINGS, resume=True)
+    with pytest.raises(InputError, match="already holds a run"):
+        train(out / "resumed", clips, *SETTINGS)
+    with pytest.raises(InputError, match="cannot be shared equally"):
+        train(out / "odd", clips, "batch_size=7")
+    for count in (1, 7):
+        record[f"logits of {count}"] = training.evaluate(
+            out / "unbroken", out / f"{count} clips", device="cpu"
+        ).logits.tolist()
+    (out / f"{rank}.json").write_text(json.dumps(record))
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def launched(clips, tmp_path_factory):
+    out = tmp_path_factory.mktemp("distributed")
+    for count in (1, 7):
+        for file in sorted(clips.glob("*/*.npy"))[:count]:
+            (folder := out / f"{count} clips" / file.parent.name).mkdir(parents=True, exist_ok=True)
+            np.save(folder / file.name, np.load(file) * 1.1)
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    ]
+    command = [sys.executable, *launcher, "--local-addr=127.0.0.1", "-m", "tests.training.test_distributed", clips, out]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run(command, check=True, timeout=300, cwd=Path(__file__).parents[2], env=environment)
+    return out, [json.loads((out / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+def test_processes_split_each_batch_and_keep_the_same_weights(launched, clips, tmp_path, monkeypatch):
+    _, (first, second) = launched
+    batches, original = [], Learner.step
+    monkeypatch.setattr(
+        Learner,
+        "step",
+        lambda self, f, labels, *rest: batches.append(labels.tolist()) or original(self, f, labels, *rest),
+    )
+    train(tmp_path, clips, *SETTINGS)
+    assert [a + b for a, b in zip(first["labels"], second["labels"], strict=True)] == batches
+    assert first["weights"] == second["weights"]
+
+
+def test_a_signal_to_one_process_stops_both_and_resuming_is_exact(launched):
+    out, _ = launched
+    assert same_weights(out / "resumed", out / "unbroken")
+
+
+@pytest.mark.parametrize("count", [1, 7])
+def test_evaluation_counts_each_clip_once(launched, count):
+    out, records = launched
+    alone = training.evaluate(out / "unbroken", out / f"{count} clips", device="cpu").logits
+    assert len(alone) == count
+    for record in records:
+        np.testing.assert_allclose(record[f"logits of {count}"], alone, atol=1e-5)
+
+
+def test_the_metrics_are_those_of_the_saved_weights(launched):
+    out, _ = launched
+    saved = json.loads((out / "unbroken" / "metrics.json").read_text())
+    assert saved["train"]["processes"] == 2
+    assert saved["test"] == pytest.approx(training.evaluate(out / "unbroken", device="cpu").scores(), abs=1e-5)
+
+
+if __name__ == "__main__":
+    worker(*map(Path, sys.argv[1:]))

@@ -1,0 +1,58 @@
+import json
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from fastfusion import training
+from fastfusion.errors import InputError
+from fastfusion.training import export
+from fastfusion.training.tasks.maformer import MAFormerTask
+from tests.training.helpers import skeleton_files
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+
+@pytest.fixture(scope="module")
+def exported(trained, tmp_path_factory):
+    path = tmp_path_factory.mktemp("export") / "model.onnx"
+    training.export_onnx(trained, path)
+    return path
+
+
+def preprocess(clip):
+    """The steps of the exported notes, as a deployer would write them."""
+    clip = clip * 0.5 / np.sqrt(np.square(clip - clip.mean(axis=1, keepdims=True)).sum(axis=2).mean())
+    frames = np.floor((np.arange(6) + 0.5) * len(clip) / 6).astype(int)
+    return (clip - clip[0, 1])[frames].transpose(2, 0, 1)[..., None].astype(np.float32)
+
+
+@pytest.mark.parametrize("batch", [1, 5])
+def test_onnx_with_the_documented_preprocessing_equals_the_predictor(exported, trained, clips, batch):
+    session, files = onnxruntime.InferenceSession(exported), skeleton_files(clips)[::6][:batch]
+    (logits,) = session.run(None, {"skeleton": np.stack([preprocess(np.load(file)) for file in files])})
+    predictor = training.Predictor(trained)
+    np.testing.assert_allclose(softmax(logits, axis=1), predictor.probabilities(files), atol=1e-4)
+    metadata = session.get_modelmeta().custom_metadata_map
+    assert tuple(json.loads(metadata["classes"])) == predictor.classes
+    assert metadata["preprocessing"] == export.notes_path(exported).read_text()
+    assert "floor((i + 0.5) * n / 6)" in metadata["preprocessing"]
+    assert "joints [1]" in metadata["preprocessing"]
+
+
+def test_the_file_holds_no_paths_of_this_machine(exported):
+    assert b"site-packages" not in exported.read_bytes()
+    assert export.__file__.encode() not in exported.read_bytes()
+
+
+def test_a_model_that_disagrees_is_not_written(exported, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "_trace", lambda *arguments: exported.read_bytes())
+    monkeypatch.setattr(MAFormerTask, "logits", lambda self, model, inputs: model(inputs["skeleton"]) * 1.01)
+    with pytest.raises(InputError, match="differ from PyTorch's"):
+        training.export_onnx(trained, tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_runs_own_files_cannot_be_the_target(trained):
+    with pytest.raises(InputError, match=r"must end in \.onnx"):
+        training.export_onnx(trained, trained / "model.safetensors")

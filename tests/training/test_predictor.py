@@ -1,0 +1,103 @@
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import save_file
+from scipy.special import softmax
+
+from fastfusion import data, training
+from fastfusion.errors import InputError
+from tests.training.helpers import skeleton_files, weights
+
+VERSION_1 = Path(__file__).with_name("run_format_1")
+
+
+def test_predict_on_the_test_files_equals_evaluate(trained, clips):
+    evaluation = training.evaluate(trained)
+    files = [clips / file for file in pd.read_csv(clips / "manifest.csv").skeleton[evaluation.selection.clips]]
+    predictor = training.Predictor(trained)
+    np.testing.assert_allclose(predictor.probabilities(files), softmax(evaluation.logits, axis=1), atol=1e-5)
+    labels = [prediction.label for prediction in predictor.predict_many(files)]
+    assert labels == [row["label"] for row in evaluation.predictions()]
+    assert len(set(labels)) > 3
+
+
+def test_a_clips_probabilities_do_not_depend_on_its_batch_or_form(trained, clips):
+    files, predictor = skeleton_files(clips), training.Predictor(trained)
+    alone = np.concatenate([predictor.probabilities([np.load(file)]) for file in files])
+    np.testing.assert_allclose(predictor.probabilities(files), alone, atol=1e-4)
+    np.testing.assert_allclose(
+        predictor.probabilities([{"skeleton": str(f)} for f in files[::-1]])[::-1], alone, atol=1e-4
+    )
+
+
+def test_batch_norm_is_folded_without_changing_the_result(trained, clips):
+    run, predictor, files = (
+        training.Run.open(trained),
+        training.Predictor(trained, device="cpu"),
+        skeleton_files(clips)[:4],
+    )
+    sampler = data.SkeletonSampler(
+        data.read_clips([{"skeleton": f} for f in files], run.task.format), run.task.recipe.input
+    )
+    model = run.build_model()
+    with torch.no_grad():
+        np.testing.assert_allclose(predictor.probabilities(files), model(sampler(range(4))).softmax(1), atol=1e-5)
+
+    def norms(module):
+        return sum(name.endswith("running_var") for name in module.state_dict())
+
+    assert norms(predictor.ensemble.members[0].model) < norms(model)
+
+
+def test_one_frame_and_missing_joints_give_probabilities(trained, clips):
+    clip = np.load(skeleton_files(clips)[0])
+    holed = clip.copy()
+    holed[..., 5:9, 3, :] = np.nan
+    probabilities = training.Predictor(trained).probabilities([clip[..., :1, :, :], holed])
+    np.testing.assert_allclose(probabilities.sum(axis=1), 1)
+
+
+def test_a_clip_that_does_not_fit_is_refused(trained):
+    predictor = training.Predictor(trained)
+    with pytest.raises(InputError, match="17"):
+        predictor.predict(np.ones((30, 17, 3)))
+    with pytest.raises(InputError, match="reads skeleton, not 'inertial'"):
+        predictor.predict({"inertial": np.ones((30, 6))})
+
+
+class TestRunFolder:
+    @pytest.fixture
+    def folder(self, trained, tmp_path):
+        for name in ("recipe.toml", "model.safetensors"):
+            shutil.copy(trained / name, tmp_path)
+        return tmp_path
+
+    def test_the_recipe_and_the_weights_suffice(self, folder, trained, clips):
+        file = skeleton_files(clips)[0]
+        assert training.Predictor(folder).predict(file) == training.Predictor(trained).predict(file)
+
+    def test_a_pickle_in_place_of_the_weights_is_not_run(self, folder):
+        class MakesAFile:
+            def __reduce__(self):
+                return Path.touch, (folder / "executed",)
+
+        (folder / "model.safetensors").write_bytes(pickle.dumps(MakesAFile()))
+        with pytest.raises(InputError, match=r"model\.safetensors: damaged"):
+            training.Predictor(folder)
+        assert not (folder / "executed").exists()
+
+    def test_a_later_format_asks_for_an_upgrade(self, folder, trained):
+        save_file(weights(trained), folder / "model.safetensors", {"format_version": "2"})
+        with pytest.raises(InputError, match=r"format version 2.*upgrade"):
+            training.Predictor(folder)
+
+    def test_weights_that_do_not_fit_the_recipe_are_named(self, folder):
+        recipe = folder / "recipe.toml"
+        recipe.write_text(recipe.read_text().replace("widths = [16]", "widths = [32]"))
+        with pytest.raises(InputError, match="does not fit"):
+            training.Predictor(folder)
