@@ -1,0 +1,73 @@
+"""A linear layer, or a stack of them, with an optional GELU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfusion import reference
+from fastfusion.backend import runs_fused
+from fastfusion.ops._checks import autocast, check_tensor
+from fastfusion.ops._library import define, differentiable
+from fastfusion.ops._stacks import check_stack
+
+
+def linear_act(x: Tensor, weight: Tensor, bias: Tensor, *, gelu: bool = False) -> Tensor:
+    """x·weightᵀ + bias, then the exact (erf) GELU if asked for.
+
+    The product runs in x's dtype with float32 sums. The parameters may stay float32 under half-precision inputs:
+    they are rounded as they are read, and their gradients come back in their own dtype.
+
+    Args:
+        x: [...,I]. Autocast applies.
+        weight: [O,I]; or [G,O,I] for a stack of G layers, of which layer g takes x[g].
+        bias: [O] or [G,O].
+
+    Returns:
+        [...,O] in x's dtype.
+    """
+    x = autocast(x)
+    check_stack(x, weight, ("O",))
+    check_tensor("bias", bias, weight.shape[:-1], like=x)
+    limit = "weight is float64" if weight.dtype == torch.float64 else None
+    if x.numel() >= 2**30 * x.shape[-1]:
+        limit = "x has 2³⁰ rows or more"
+    if not runs_fused("linear_act", x, limit):
+        return reference.linear_act(x, weight, bias, gelu=gelu)
+    return _call(x, weight, bias, gelu)[0]
+
+
+def _fake(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
+    shape = (*x.shape[:-1], weight.shape[-2])
+    return x.new_empty(shape), x.new_empty(shape if gelu else 0)
+
+
+def _fake_backward(
+    dy: Tensor, slope: Tensor | None, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    d_bias = weight.new_empty(weight.shape[:-1], dtype=torch.float32)
+    return x.new_empty(x.shape if for_x else 0), weight.new_empty(weight.shape if for_weight else 0), d_bias
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, weight, _, gelu = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(output[1] if gelu else None, x, weight)
+
+
+def _gradients(ctx: Any, dy: Tensor, _: None) -> tuple[Any, ...]:
+    for_x, for_weight = ctx.needs_input_grad[:2]
+    dx, d_weight, d_bias = _backward(dy, *ctx.saved_tensors, for_x, for_weight)
+    return dx if for_x else None, d_weight if for_weight else None, d_bias, None
+
+
+_forward = define(
+    "linear_act(Tensor x, Tensor weight, Tensor bias, bool gelu) -> (Tensor, Tensor)", "linear_act:forward", _fake
+)
+_backward = define(
+    "linear_act_backward(Tensor dy, Tensor? slope, Tensor x, Tensor weight, bool for_x, bool for_weight)"
+    " -> (Tensor, Tensor, Tensor)",
+    "linear_act:backward",
+    _fake_backward,
+)
+_call = differentiable(_forward, _save, _gradients)

@@ -1,0 +1,229 @@
+"""Stacked linear layers with bias and GELU as the epilogue.
+
+With few rows a training step is bound by its number of launches. So these kernels read float32 weights and round
+them on load, write float32 weight gradients, and give all three gradients in one launch. With many rows the products
+dominate: the weights are cast once, and the backward products go to cuBLAS.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastfusion.kernels.launch import ceil_div, dot_precision, gpu, launch
+
+FEW_ROWS = 1024  # over the whole stack
+
+
+class Tiles(NamedTuple):
+    """A product's tile is `rows` × `columns`, and its loop takes `depth` terms at a time."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+# Small tiles spread a small product over the whole GPU, and deep ones keep its loads in flight together.
+FORWARD_ONE_TILE = Tiles(16, 16, 256, 4, 4)
+FORWARD_FEW = Tiles(64, 32, 64, 4, 5)
+FORWARD_MANY = Tiles(128, 128, 64, 8, 3)
+BACKWARD_FEW = Tiles(64, 32, 64, 4, 4)
+BACKWARD_WEIGHT_COLUMNS = 64
+FULL_PRECISION = Tiles(32, 32, 32, 4, 3)  # float32 runs without tensor cores
+
+
+@triton.jit
+def _load(ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, column: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """A tile of a row-major matrix, with zeros outside it."""
+    inside = (row[:, None] < rows) & (column[None, :] < COLUMNS)
+    return tl.load(ptr + row[:, None].to(tl.int64) * COLUMNS + column[None, :], inside, 0.0)
+
+
+@triton.jit
+def _store(
+    ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, column: tl.tensor, COLUMNS: tl.constexpr, tile: tl.tensor
+) -> None:
+    inside = (row[:, None] < rows) & (column[None, :] < COLUMNS)
+    tl.store(ptr + row[:, None].to(tl.int64) * COLUMNS + column[None, :], tile, inside)
+
+
+@triton.jit
+def _tile(
+    index: tl.tensor, COLUMNS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The rows and columns of a matrix's tile number `index`."""
+    across: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
+    row = (index // across) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    return row, (index % across) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def linear_act_forward(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    slope_ptr: tl.tensor,
+    rows: tl.tensor,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+) -> None:
+    """With `slope_ptr`, applies GELU and keeps its derivative there, which spares the backward pass an erf per tile."""
+    stack = tl.program_id(1).to(tl.int64)
+    x_ptr += stack * rows * IN
+    weight_ptr += stack * OUT * IN
+    row, output = _tile(tl.program_id(0), OUT, BLOCK_ROWS, BLOCK_COLUMNS)
+    bias = tl.load(bias_ptr + stack * OUT + output, output < OUT).to(tl.float32)
+    y = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+    for first in range(0, IN, BLOCK_DEPTH):
+        term = first + tl.arange(0, BLOCK_DEPTH)
+        x = _load(x_ptr, row, rows, term, IN)
+        weight = _load(weight_ptr, output, OUT, term, IN).to(x.dtype)
+        y = tl.dot(x, tl.trans(weight), y, input_precision=PRECISION)
+    y += bias[None, :]
+    if slope_ptr is not None:
+        below = 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+        density = tl.exp(-0.5 * y * y) * 0.3989422804014327
+        _store(slope_ptr + stack * rows * OUT, row, rows, output, OUT, below + y * density)
+        y *= below
+    _store(y_ptr + stack * rows * OUT, row, rows, output, OUT, y)
+
+
+@triton.jit
+def _incoming(
+    dy_ptr: tl.tensor, slope_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, output: tl.tensor, OUT: tl.constexpr
+) -> tl.tensor:
+    """A tile of the gradient in front of the activation."""
+    dy = _load(dy_ptr, row, rows, output, OUT)
+    if slope_ptr is not None:
+        dy *= _load(slope_ptr, row, rows, output, OUT)
+    return dy
+
+
+@triton.jit(do_not_specialize=["rows", "input_tiles", "bias_tiles"])
+def linear_act_backward(
+    dy_ptr: tl.tensor,
+    slope_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
+    d_weight_ptr: tl.tensor,
+    d_bias_ptr: tl.tensor,
+    rows: tl.tensor,
+    input_tiles: tl.tensor,
+    bias_tiles: tl.tensor,
+    STACKS: tl.constexpr,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+    BLOCK_WEIGHT: tl.constexpr,
+) -> None:
+    """Each program makes one tile of one gradient. Those of dx have the longest loop, so they start first."""
+    index, stack = tl.program_id(0) // STACKS, (tl.program_id(0) % STACKS).to(tl.int64)
+    dy_ptr += stack * rows * OUT
+    if slope_ptr is not None:
+        slope_ptr += stack * rows * OUT
+    if index < input_tiles:
+        row, column = _tile(index, IN, BLOCK_ROWS, BLOCK_COLUMNS)
+        dx = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+        for first in range(0, OUT, BLOCK_DEPTH):
+            term = first + tl.arange(0, BLOCK_DEPTH)
+            dy = _incoming(dy_ptr, slope_ptr, row, rows, term, OUT)
+            weight = _load(weight_ptr + stack * OUT * IN, term, OUT, column, IN).to(dy.dtype)
+            dx = tl.dot(dy, weight, dx, input_precision=PRECISION)
+        _store(dx_ptr + stack * rows * IN, row, rows, column, IN, dx)
+    elif index < input_tiles + bias_tiles:
+        output = (index - input_tiles) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+        d_bias = tl.zeros((BLOCK_DEPTH, BLOCK_COLUMNS), tl.float32)
+        for first in range(0, rows, BLOCK_DEPTH):
+            d_bias += _incoming(dy_ptr, slope_ptr, first + tl.arange(0, BLOCK_DEPTH), rows, output, OUT)
+        tl.store(d_bias_ptr + stack * OUT + output, tl.sum(d_bias, 0), output < OUT)
+    else:
+        weight_row, weight_column = _tile(index - input_tiles - bias_tiles, IN, BLOCK_WEIGHT, BLOCK_WEIGHT)
+        d_weight = tl.zeros((BLOCK_WEIGHT, BLOCK_WEIGHT), tl.float32)
+        for first in range(0, rows, BLOCK_DEPTH):
+            term = first + tl.arange(0, BLOCK_DEPTH)
+            dy_rows = _incoming(dy_ptr, slope_ptr, term, rows, weight_row, OUT)
+            x = _load(x_ptr + stack * rows * IN, term, rows, weight_column, IN)
+            d_weight = tl.dot(tl.trans(dy_rows), x, d_weight, input_precision=PRECISION)
+        _store(d_weight_ptr + stack * OUT * IN, weight_row, OUT, weight_column, IN, d_weight)
+
+
+def _sizes(x: Tensor, weight: Tensor) -> tuple[int, int, int, int]:
+    """Stacks, rows in each, inputs and outputs."""
+    stacks = math.prod(weight.shape[:-2])
+    outputs, inputs = weight.shape[-2:]
+    return stacks, x.numel() // (stacks * inputs), inputs, outputs
+
+
+def _settings(x: Tensor, tiles: Tiles) -> dict[str, Any]:
+    return {
+        "PRECISION": dot_precision(x),
+        "BLOCK_ROWS": tiles.rows,
+        "BLOCK_COLUMNS": tiles.columns,
+        "BLOCK_DEPTH": tiles.depth,
+        "num_warps": tiles.warps,
+        "num_stages": tiles.stages if gpu(x).capability == 90 else min(tiles.stages, 3),
+    }
+
+
+def forward(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
+    """The output, and GELU's slope at each of its elements (empty without GELU)."""
+    stacks, rows, inputs, outputs = _sizes(x, weight)
+    if x.dtype == torch.float32:
+        tiles = FULL_PRECISION
+    elif stacks * rows > FEW_ROWS:
+        tiles, weight = FORWARD_MANY, weight.to(x.dtype)
+    else:
+        tiles = FORWARD_ONE_TILE if rows <= FORWARD_ONE_TILE.rows else FORWARD_FEW
+    y = x.new_empty((*x.shape[:-1], outputs))
+    slope = x.new_empty(y.shape if gelu else 0)
+    grid = (ceil_div(rows, tiles.rows) * ceil_div(outputs, tiles.columns), stacks)
+    tensors = (x.contiguous(), weight.contiguous(), bias.contiguous(), y, slope if gelu else None)
+    launch(linear_act_forward, grid, *tensors, rows, inputs, outputs, **_settings(x, tiles))
+    return y, slope
+
+
+def backward(
+    dy: Tensor, slope: Tensor | None, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of x, the weight and (in float32) the bias. Those not asked for are empty."""
+    stacks, rows, inputs, outputs = _sizes(x, weight)
+    dy, x, weight = dy.contiguous(), x.contiguous(), weight.contiguous()
+    dx = x.new_empty(x.shape if for_x else 0)
+    d_weight = weight.new_empty(weight.shape if for_weight else 0)
+    d_bias = weight.new_empty(weight.shape[:-1], dtype=torch.float32)
+    if stacks * rows > FEW_ROWS and x.is_cuda:
+        dy = (dy if slope is None else dy * slope).view(stacks, rows, outputs)
+        torch.sum(dy, 1, dtype=torch.float32, out=d_bias.view(stacks, outputs))
+        if for_x:
+            torch.bmm(dy, weight.to(x.dtype).view(stacks, outputs, inputs), out=dx.view(stacks, rows, inputs))
+        if for_weight:
+            d_weight = _weight_gradient(dy, x.view(stacks, rows, inputs)).view(weight.shape).to(weight.dtype)
+        return dx, d_weight, d_bias
+    tiles = FULL_PRECISION if x.dtype == torch.float32 else BACKWARD_FEW
+    side = tiles.columns if x.dtype == torch.float32 else BACKWARD_WEIGHT_COLUMNS
+    input_tiles = for_x * ceil_div(rows, tiles.rows) * ceil_div(inputs, tiles.columns)
+    bias_tiles = ceil_div(outputs, tiles.columns)
+    weight_tiles = for_weight * ceil_div(outputs, side) * ceil_div(inputs, side)
+    grid = (stacks * (input_tiles + bias_tiles + weight_tiles),)
+    tensors = (dy, None if slope is None else slope.contiguous(), x, weight, dx, d_weight, d_bias)
+    sizes = (rows, input_tiles, bias_tiles, stacks, inputs, outputs)
+    launch(linear_act_backward, grid, *tensors, *sizes, BLOCK_WEIGHT=side, **_settings(x, tiles))
+    return dx, d_weight, d_bias
+
+
+def _weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
+    return torch.bmm(dy.mT, x) if x.dtype == torch.float32 else torch.bmm(dy.mT, x, out_dtype=torch.float32)
