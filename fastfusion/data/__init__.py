@@ -6,6 +6,7 @@ from fastfusion.data.clip_format import ClipFormat
 from fastfusion.data.dataset import Clips, Dataset
 from fastfusion.data.inertial_sampler import InertialSampler
 from fastfusion.data.loading import load
+from fastfusion.data.multimodal import MultimodalSampler, MultimodalSampling
 from fastfusion.data.options import MODALITIES, STREAMS, LoadOptions, Sampling
 from fastfusion.data.raw_clips import read_clips, read_recording, read_skeleton
 from fastfusion.data.recognition import modality_of
@@ -24,6 +25,8 @@ __all__ = [
     "Dataset",
     "InertialSampler",
     "LoadOptions",
+    "MultimodalSampler",
+    "MultimodalSampling",
     "NoBodyError",
     "Sampling",
     "SkeletonSampler",

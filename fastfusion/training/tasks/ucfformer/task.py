@@ -1,0 +1,233 @@
+"""UCFFormer on clips of skeletons, inertial sensors and video."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastfusion import ops
+from fastfusion.data import Clips, Dataset
+from fastfusion.data.bounded_cache import BoundedCache, frame_cache
+from fastfusion.data.multimodal import MultimodalSampler, MultimodalSampling
+from fastfusion.errors import InputError
+from fastfusion.models import UCFFormer
+from fastfusion.models.backbones import STGCN, DeepConvLSTM, ResNet
+from fastfusion.models.ucfformer import mean_vote, voters
+from fastfusion.nn import fold_batch_norms
+from fastfusion.training.recipe import Recipe
+from fastfusion.training.run import Run, first_misfit
+from fastfusion.training.task import Criterion, Feed, Inputs, Task
+from fastfusion.training.tasks.ucfformer import deployment
+from fastfusion.training.tasks.ucfformer.feed import FEATURES, ROWS, FrozenFeatures, MultimodalFeed
+from fastfusion.training.tasks.ucfformer.presence import reveals_class
+from fastfusion.training.tasks.ucfformer.settings import InputSettings, ModelSettings
+
+IGNORED_LABEL = -100  # cross_entropy's default
+# Scores withhold a modality that reveals the class, so its classes must also be learned without it.
+REVEALING_DROPOUT = 0.5
+
+
+class UCFFormerTask(Task):
+    ModelSettings = ModelSettings
+    InputSettings = InputSettings
+    head = "classifiers"
+
+    def __init__(self, recipe: Recipe, classes: Sequence[str], facts: Mapping[str, Any]) -> None:
+        super().__init__(recipe, classes, facts)
+        self._modalities = tuple(facts["modalities"])
+        self._checked_videos: tuple[object, dict[int, str]] = (None, {})
+
+    @classmethod
+    def measure(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray) -> dict[str, Any]:
+        held = [modality for modality in dataset.modalities if dataset.has(modality)[train].any()]
+        modalities = list(recipe.data.modalities or held)
+        source = recipe.data.path or "the synthetic data"
+        if lacking := [modality for modality in modalities if modality not in held]:
+            raise InputError(f"{source}: no training clip has {lacking[0]}; leave it out of data.modalities")
+        revealing = [m for m in modalities if reveals_class(dataset.has(m)[train], dataset.labels[train])]
+        if revealing == modalities:
+            raise InputError(
+                f"{source}: which of {', '.join(modalities)} a clip has gives away its class, so no score is fair; "
+                "set data.complete_only=true, or name one modality in data.modalities"
+            )
+        facts: dict[str, Any] = {"modalities": modalities, "revealing": revealing, "inertial": None}
+        if "inertial" in modalities and dataset.inertial is not None:
+            # A backbone taken from another run needs its input scaled as it was there.
+            borrowed = recipe.model.backbones_from and Run.open(recipe.model.backbones_from).task.facts.get("inertial")
+            facts["inertial"] = borrowed or [values.tolist() for values in dataset.inertial.channel_statistics(train)]
+        return facts
+
+    @property
+    def modalities(self) -> tuple[str, ...]:
+        return self._modalities
+
+    @cached_property
+    def sampling(self) -> MultimodalSampling:
+        """The recipe's, with strides widened where `cover_clips` asks that the windows span a typical clip."""
+        sampling = self.recipe.input
+        for modality, length in self.facts["clip_lengths"].items() if sampling.cover_clips else ():
+            windows = getattr(sampling, modality)
+            stride = max(windows.stride, math.ceil(length / (sampling.steps * windows.window)))
+            sampling = dataclasses.replace(sampling, **{modality: dataclasses.replace(windows, stride=stride)})
+        return sampling
+
+    def notes(self, dataset: Dataset, clips: np.ndarray) -> list[str]:
+        notes = [
+            f"{count:,} of these {len(clips):,} clips have no {modality}; their other modalities are used."
+            for modality in self.modalities
+            if (count := int((~dataset.has(modality)[clips]).sum()))
+        ]
+        notes += [
+            f"Only some classes' clips have {modality}, so having it gives the class away. It is dropped at random "
+            f"in training, and withheld from every score. To measure what it adds, train with data.complete_only=true."
+            for modality in self.facts["revealing"]
+        ]
+        notes += [f"Treated as absent: {cause}" for cause in self._checked_videos[1].values()]
+        if "rgb" in self.modalities and self._cache.limit and self._cache.unstored:
+            notes.append(
+                f"{len(self._cache.unstored):,} videos could not be kept in {self._cache.folder} and are decoded at "
+                "each use, which is slow; raise input.cache_gigabytes or free some disk space."
+            )
+        return notes
+
+    def build_model(self, *, pretrained: bool) -> UCFFormer:
+        settings = self.recipe.model
+        borrowed = self._borrowed_backbones() if pretrained else {}
+        backbones = {m: self._backbone(m, pretrained=pretrained and m not in borrowed) for m in self.modalities}
+        for modality, weights in borrowed.items():
+            if name := first_misfit(backbones[modality].state_dict(), weights):
+                raise InputError(
+                    f"{settings.backbones_from}: its {modality} backbone differs from this recipe's, first at '{name}'; "
+                    f"copy its [model.{modality}] keys"
+                )
+            backbones[modality].load_state_dict(weights)
+        options = {
+            name: getattr(settings, name) for name in ("fusion", "dim", "heads", "layers", "mcanet", "modality_heads")
+        }
+        model = UCFFormer(len(self.classes), backbones, steps=self.sampling.steps, **options)
+        for modality in self.modalities:
+            if getattr(settings, modality).frozen:
+                if pretrained and modality != "rgb" and modality not in borrowed:
+                    raise InputError(
+                        f"a frozen {modality} backbone needs trained weights: set model.backbones_from to a run"
+                    )
+                model.freeze(modality)
+        return model
+
+    def feed(self, clips: Clips, model: nn.Module, device: torch.device, *, training: bool) -> Feed:
+        assert isinstance(model, UCFFormer)
+        labelled = isinstance(clips, Dataset)
+        cache = self._cache if labelled else BoundedCache(Path(), 0)  # prediction leaves nothing on the disk
+        sampler = MultimodalSampler(
+            clips, self.modalities, self.sampling, statistics=self.facts["inertial"], device=device, cache=cache
+        )
+        revealing = np.isin(self.modalities, self.facts["revealing"])
+        sampler.dropout[revealing] = max(self.sampling.dropout, REVEALING_DROPOUT)
+        if labelled and not training:
+            sampler.present[:, revealing] = False
+        if labelled and sampler.video is not None and sampler.present[:, (rgb := self.modalities.index("rgb"))].any():
+            sampler.present[list(self._damaged_videos(clips, sampler)), rgb] = False
+        frozen = {
+            modality: FrozenFeatures(modality, model.backbones[modality], clips, sampler, cache, self._about(modality))
+            for modality in self.modalities
+            if modality in model.frozen
+        }
+        return MultimodalFeed(sampler, frozen, training=training)
+
+    def logits(self, model: nn.Module, inputs: Inputs) -> Tensor:
+        return model(**self._arguments(inputs))[0]
+
+    def loss(self, model: nn.Module, inputs: Inputs, labels: Tensor, criterion: Criterion) -> tuple[Tensor, Tensor]:
+        votes, similarity = model(**self._arguments(inputs), votes=True)
+        mask = inputs["mask"]
+        targets = labels[:, None].where(voters(votes, mask), IGNORED_LABEL)
+        loss = votes.shape[1] * criterion(votes.flatten(0, 1), targets.flatten())
+        if similarity.shape[1]:
+            loss = loss + self.recipe.model.contrastive_weight * ops.contrastive_loss(
+                similarity, mask[:, :1] & mask[:, 1:]
+            )
+        return loss, mean_vote(votes.detach(), mask)
+
+    def for_inference(self, model: nn.Module) -> nn.Module:
+        return fold_batch_norms(model).eval()
+
+    def ablations(self) -> dict[str, Callable[[Inputs], Inputs]]:
+        modalities = self.modalities if len(self.modalities) > 1 else ()
+        return {f"without {modality}": partial(_without, index) for index, modality in enumerate(modalities)}
+
+    def features(self, model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
+        assert isinstance(model, UCFFormer)
+        tokens, mask = model.embed(**self._arguments(inputs))
+        encoded = model.encoder(tokens, mask)
+        per_modality = encoded.mean(2).where(inputs["mask"][..., None], torch.nan)
+        return {"clip": model.fuse(encoded, mask)[0], **dict(zip(self.modalities, per_modality.unbind(1), strict=True))}
+
+    def example_inputs(self, batch: int) -> Inputs:
+        return deployment.example_inputs(self.modalities, self.sampling, self.format, batch)
+
+    def preprocessing(self) -> str:
+        return deployment.preprocessing(self.modalities, self.sampling, self.format, self.facts["inertial"])
+
+    def _arguments(self, inputs: Inputs) -> dict[str, Any]:
+        def each(suffix: str) -> Inputs:
+            return {modality: inputs[modality + suffix] for modality in self.modalities if modality + suffix in inputs}
+
+        return {"inputs": each(""), "mask": inputs["mask"], "rows": each(ROWS), "features": each(FEATURES)}
+
+    def _backbone(self, modality: str, *, pretrained: bool) -> nn.Module:
+        settings = getattr(self.recipe.model, modality)
+        if modality == "rgb":
+            weights = settings.weights if pretrained else "random"
+            return ResNet(settings.architecture, temporal_shift=settings.temporal_shift, weights=weights)
+        if modality == "skeleton":
+            assert self.format.layout is not None
+            return STGCN(
+                self.format.layout, len(self.format.channels), settings.widths, keep_joints=settings.keep_joints
+            )
+        if self.sampling.inertial.window < (shortest := DeepConvLSTM.shortest_window(settings.classic)):
+            raise InputError(f"'input.inertial.window' must be at least {shortest} for this backbone's convolutions")
+        return DeepConvLSTM(self.format.inertial_channels, settings.filters, settings.hidden, classic=settings.classic)
+
+    def _borrowed_backbones(self) -> dict[str, dict[str, Tensor]]:
+        if self.recipe.model.backbones_from is None:
+            return {}
+        run = Run.open(self.recipe.model.backbones_from)
+        borrowed = {}
+        for modality in self.modalities:
+            prefix = f"backbones.{modality}."
+            if weights := {name.removeprefix(prefix): t for name, t in run.weights.items() if name.startswith(prefix)}:
+                borrowed[modality] = weights
+        if not borrowed:
+            raise InputError(f"{run.folder}: has no UCFFormer backbone for {' or '.join(self.modalities)}")
+        return borrowed
+
+    @cached_property
+    def _cache(self) -> BoundedCache:
+        needed = "rgb" in self.modalities or any(getattr(self.recipe.model, m).frozen for m in self.modalities)
+        return frame_cache(self.recipe.input.cache_gigabytes if needed and self.recipe.data.cache else 0)
+
+    def _about(self, modality: str) -> str:
+        """All that a backbone's features depend on, besides its weights and the clip."""
+        settings = (getattr(self.sampling, modality), getattr(self.recipe.model, modality))
+        return repr((self.sampling.steps, *settings, self.format.to_dict(), self.facts.get(modality)))
+
+    def _damaged_videos(self, clips: Clips, sampler: MultimodalSampler) -> dict[int, str]:
+        if sampler.video is not None and self._checked_videos[0] is not clips.videos:
+            self._checked_videos = clips.videos, sampler.video.find_damaged()
+        damaged = self._checked_videos[1]
+        if damaged and not self.recipe.data.skip_damaged:
+            causes = "; ".join(dict.fromkeys(damaged.values()))
+            raise InputError(f"{causes}. Set data.skip_damaged=true to treat damaged videos as absent")
+        return damaged
+
+
+def _without(index: int, inputs: Inputs) -> Inputs:
+    mask = inputs["mask"].clone()
+    mask[:, index] = False
+    return inputs | {"mask": mask}

@@ -1,0 +1,235 @@
+"""UCFFormer through the loop, the evaluator, the predictor and the exporter."""
+
+import csv
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from fastfusion import data, training
+from fastfusion.errors import InputError
+from fastfusion.models.backbones import STGCN, ResNet
+from fastfusion.training.recipe import shipped_recipes
+from fastfusion.training.task import task_class
+from fastfusion.training.tasks.ucfformer.presence import reveals_class
+from tests.training.helpers import same_weights, weights
+from tests.videos import write_video
+
+TINY = (
+    *("epochs=1", "batch_size=8", "min_steps_per_epoch=1", "report=false", "device=cpu", "input.steps=2"),
+    *(
+        "model.dim=16",
+        "model.heads=2",
+        "model.skeleton.widths=[8]",
+        "model.inertial.filters=4",
+        "model.inertial.hidden=8",
+    ),
+    *("input.inertial.window=45", "model.rgb.architecture=resnet18", "model.rgb.weights=random", "input.rgb.size=32"),
+)
+
+
+def train(out, path, *overrides, recipe="ucfformer", **options):
+    return training.train(training.load_recipe(recipe, [*TINY, *overrides]), path, out, quiet=True, **options)
+
+
+def rows_of(manifest):
+    with manifest.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def write_manifest(path, rows):
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+@pytest.fixture(scope="module")
+def filmed(clips, tmp_path_factory):
+    """The manifest of the synthetic clips, each with a video of noise."""
+    folder = shutil.copytree(clips, tmp_path_factory.mktemp("filmed") / "clips")
+    rows, random = rows_of(folder / "manifest.csv"), np.random.default_rng(0)
+    for row in rows:
+        row["rgb"] = row["skeleton"].replace("_skeleton.npy", "_rgb.avi")
+        write_video(
+            folder / row["rgb"], random.integers(256, size=(6, 8, 8, 3), dtype=np.uint8).repeat(4, 1).repeat(4, 2)
+        )
+    return write_manifest(folder / "manifest.csv", rows)
+
+
+def without(filmed, name, modality, lacks):
+    rows = [row | {modality: ""} if lacks(number, row) else row for number, row in enumerate(rows_of(filmed))]
+    return write_manifest(filmed.with_name(name), rows)
+
+
+@pytest.fixture(scope="module")
+def sensors_run(clips, tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "sensors"
+    train(out, clips, "epochs=5", "min_steps_per_epoch=20", "input.steps=4", "optimizer.lr=0.01", "report=true")
+    return out
+
+
+@pytest.fixture(scope="module")
+def video_run(filmed, tmp_path_factory):
+    """Three modalities, trained whole with temporal shift. A third of the clips lack the main one."""
+    out, manifest = (
+        tmp_path_factory.mktemp("runs") / "video",
+        without(filmed, "some.csv", "rgb", lambda n, _: n % 3 == 0),
+    )
+    train(
+        out,
+        manifest,
+        "data.modalities=[rgb,skeleton,inertial]",
+        "model.rgb.frozen=false",
+        "model.rgb.temporal_shift=true",
+    )
+    return out, manifest
+
+
+def metrics_of(run):
+    return json.loads((run / "metrics.json").read_text())
+
+
+def test_the_general_recipe_takes_its_modalities_from_the_data_and_learns(sensors_run):
+    scores = metrics_of(sensors_run)["test"]
+    assert training.Predictor(sensors_run).modalities == ("skeleton", "inertial")
+    assert scores["top1"] >= 0.75
+    assert list(scores["ablations"]) == ["without skeleton", "without inertial"]
+    assert all(ablated["loss"] != scores["loss"] for ablated in scores["ablations"].values())
+    assert "modality" in (sensors_run / "report.html").read_text()
+
+
+def test_predict_equals_evaluate_on_whole_clips_and_on_those_that_lack_a_modality(video_run):
+    run, manifest = video_run
+    evaluation, predictor = training.evaluate(run, device="cpu"), training.Predictor(run, device="cpu")
+    assert any("11 of" in note and "rgb" in note for note in metrics_of(run)["notes"])
+    rows = [row for row in rows_of(manifest) if row["split"] == "test"]
+    for dropped, logits in [("", evaluation.logits), ("skeleton", evaluation.ablated_logits["without skeleton"])]:
+        files = [{m: manifest.parent / row[m] for m in predictor.modalities if row[m] and m != dropped} for row in rows]
+        expected = torch.tensor(logits).softmax(1).numpy()
+        np.testing.assert_allclose(predictor.probabilities(files), expected, atol=1e-5)
+        np.testing.assert_allclose(predictor.probabilities(files[:1]), expected[:1], atol=1e-5)
+
+
+def test_prediction_leaves_no_frames_on_the_disk(video_run, tmp_path, monkeypatch):
+    run, manifest = video_run
+    monkeypatch.setenv("FASTFUSION_CACHE", str(tmp_path))
+    assert training.Predictor(run).predict(next(manifest.parent.glob("*/*.avi"))).confidence > 0
+    assert not list(tmp_path.iterdir())
+
+
+def test_exports_to_onnx_with_a_mask_and_describes_each_input(video_run, tmp_path):
+    assert training.export_onnx(video_run[0], tmp_path / "model.onnx") < 1e-4
+    notes = (tmp_path / "model.onnx.md").read_text()
+    assert all(text in notes for text in ("`mask` | bool | [batch, 3]", "### rgb", "### skeleton", "### inertial"))
+
+
+def test_video_that_only_some_classes_have_is_withheld_from_every_score(filmed, tmp_path):
+    first_classes = sorted({row["label"] for row in rows_of(filmed)})[:3]
+    manifest = without(filmed, "telling.csv", "rgb", lambda _, row: row["label"] not in first_classes)
+    results = train(tmp_path / "run", manifest)
+    assert any("withheld from every score" in note for note in results["notes"])
+    unfilmed = without(filmed, "unfilmed.csv", "rgb", lambda *_: True)
+    scored, blind = (training.evaluate(tmp_path / "run", path, device="cpu") for path in (manifest, unfilmed))
+    np.testing.assert_array_equal(scored.logits, blind.logits)
+    np.testing.assert_array_equal(scored.logits, scored.ablated_logits["without rgb"])
+
+    complete = train(tmp_path / "complete", manifest, "data.complete_only=true")["test"]
+    assert complete["clips"] == 3
+    assert complete["loss"] != complete["ablations"]["without rgb"]["loss"]
+
+
+def test_presence_reveals_the_class_only_when_it_follows_it():
+    labels = np.arange(432) % 27
+    assert reveals_class(labels < 5, labels)
+    assert not reveals_class(np.ones(432, bool), labels)
+    assert sum(reveals_class(np.random.default_rng(seed).random(432) < 0.8, labels) for seed in range(200)) <= 10
+
+
+def test_damaged_videos_are_all_named_before_training_and_skipped_only_on_request(filmed, tmp_path):
+    folder = shutil.copytree(filmed.parent, tmp_path / "clips")
+    damaged = [folder / row["rgb"] for row in rows_of(filmed)[1::20]]
+    for path in damaged:
+        path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(InputError) as error:
+        train(tmp_path / "run", folder / "manifest.csv")
+    assert not (tmp_path / "run").exists()
+    notes = " ".join(train(tmp_path / "run", folder / "manifest.csv", "data.skip_damaged=true")["notes"])
+    assert all(str(path) in str(error.value) and str(path) in notes for path in damaged)
+
+
+def test_frozen_features_are_computed_once_for_all_epochs_and_later_runs(filmed, sensors_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTFUSION_CACHE", str(tmp_path / "cache"))
+    seen = []
+    for kind in (ResNet, STGCN):
+        monkeypatch.setattr(kind, "forward", lambda self, x, run=kind.forward: seen.append(len(x)) or run(self, x))
+    frozen = (
+        "epochs=2",
+        f"model.backbones_from={sensors_run}",
+        "model.skeleton.frozen=true",
+        "data.modalities=[skeleton,rgb]",
+    )
+    train(tmp_path / "first", filmed, *frozen)
+    assert sum(seen) == 2 * 32
+    train(tmp_path / "again", filmed, *frozen)
+    train(tmp_path / "other", filmed, *frozen, "model.fusion=sequential")
+    assert sum(seen) == 2 * 32
+    assert same_weights(tmp_path / "first", tmp_path / "again")
+    source, result = weights(sensors_run), weights(tmp_path / "other")
+    assert all(torch.equal(source[name], result[name]) for name in source if name.startswith("backbones.skeleton"))
+    train(tmp_path / "resized", filmed, *frozen, "input.rgb.size=36")
+    assert sum(seen) == 3 * 32
+
+
+def test_fine_tunes_onto_other_classes(sensors_run, filmed, tmp_path):
+    kept = sorted({row["label"] for row in rows_of(filmed)})[-2:]
+    manifest = write_manifest(
+        filmed.with_name("two.csv"), [r | {"rgb": ""} for r in rows_of(filmed) if r["label"] in kept]
+    )
+    results = train(tmp_path, manifest, f"init_from={sensors_run}", "input.steps=4", "optimizer.lr=1e-6")
+    assert results["test"]["top1"] == 1
+
+
+def test_sensors_train_without_the_video_extra_and_video_asks_for_it(clips, filmed, tmp_path, monkeypatch):
+    for module in ("cv2", "timm"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert train(tmp_path / "inertial", clips, "data.modalities=[inertial]")["test"]["clips"] == 8
+    with pytest.raises(InputError, match="'video' extra"):
+        train(tmp_path / "video", filmed)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("model.skeleton.frozen=true", "model.backbones_from"),
+        ("input.inertial.window=20", "at least 45"),
+        ("model.heads=3", "must divide"),
+        ("data.modalities=[skeleton,rgb]", "rgb"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(clips, tmp_path, setting, message):
+    with pytest.raises(InputError, match=message):
+        train(tmp_path, clips, setting)
+
+
+def test_long_clips_get_wider_strides_so_that_the_windows_cover_them():
+    dataset = data.synthetic(subjects=2, trials=1)
+    recipe = training.load_recipe("ucfformer", ["input.steps=2", "input.skeleton.window=4"])
+    task = task_class("ucfformer").for_dataset(recipe, dataset, dataset.splits["train"])
+    assert 0 <= 2 * 4 * task.sampling.skeleton.stride - task.facts["clip_lengths"]["skeleton"] < 8
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if name.startswith("ucfformer")])
+def test_each_shipped_recipe_trains(name, filmed, tmp_path):
+    assert np.isfinite(train(tmp_path, filmed, "data.split=none", "batch_size=24", recipe=name)["test"]["loss"])
+
+
+def test_utd_mhads_partial_video_is_found_to_reveal_the_class(real_data):
+    dataset = data.load(real_data / "utd-mhad")
+    task = task_class("ucfformer").for_dataset(training.load_recipe("ucfformer-utd"), dataset, dataset.splits["train"])
+    assert (task.modalities, task.facts["revealing"]) == (("rgb", "skeleton", "inertial"), ["rgb"])
+    assert "701 of these 861 clips have no rgb" in task.notes(dataset, np.arange(861))[0]
