@@ -7,6 +7,7 @@ import typer
 
 from fastfusion.cli.evaluate import evaluate
 from fastfusion.cli.export import export
+from fastfusion.cli.inspect import inspect
 from fastfusion.cli.predict import predict
 from fastfusion.cli.recipes import recipes
 from fastfusion.cli.train import train
@@ -26,6 +27,7 @@ app.command()(recipes)
 app.command()(evaluate)
 app.command()(predict)
 app.command()(export)
+app.command()(inspect)
 app.command()(verify)
 
 

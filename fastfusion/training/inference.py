@@ -23,7 +23,9 @@ class Classifier:
 
     @staticmethod
     def of_run(run: Run, device: torch.device, dtype: torch.dtype) -> "Classifier":
-        return Classifier(run.task, run.task.for_inference(run.build_model()).to(device), device, dtype)
+        model = run.task.for_inference(run.build_model())
+        run.task.cast_weights(model, dtype)
+        return Classifier(run.task, model.to(device), device, dtype)
 
     def feed(self, clips: Clips) -> Feed:
         return self.task.feed(clips, self.model, self.device, training=False)

@@ -114,6 +114,9 @@ class Task(ABC):
         """The model in its fastest form for evaluation. It may be changed in place."""
         return model.eval()
 
+    def cast_weights(self, model: nn.Module, dtype: torch.dtype) -> None:  # noqa: B027
+        """For inference, may store in `dtype` the weights that autocast would otherwise cast at every call."""
+
     def ablations(self) -> dict[str, Callable[[Inputs], Inputs]]:
         """Named changes to the inputs, under each of which `evaluate` also reports accuracy."""
         return {}

@@ -116,7 +116,8 @@ def _begin(folder: Path, recipe: Recipe, dataset: Dataset, resume: bool) -> None
 def _plan(loop: Loop) -> str:
     learner, world = loop.learner, loop.world
     parameters = sum(parameter.numel() for parameter in learner.model.parameters())
-    plan = f"Training {parameters:,} parameters for {loop.steps:,} steps on {hardware.describe(world.device, learner.dtype)}"
+    machine = hardware.describe(world.device, learner.dtype)
+    plan = f"Training {parameters:,} parameters for {loop.steps:,} steps on {machine}"
     if world.distributed:
         plan += f", in {world.size} processes"
     if learner.graphed.enabled:

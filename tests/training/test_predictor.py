@@ -1,3 +1,4 @@
+import json
 import pickle
 import shutil
 from pathlib import Path
@@ -101,3 +102,17 @@ class TestRunFolder:
         recipe.write_text(recipe.read_text().replace("widths = [16]", "widths = [32]"))
         with pytest.raises(InputError, match="does not fit"):
             training.Predictor(folder)
+
+
+def test_bfloat16_stays_close_to_float32(trained, clips):
+    files = skeleton_files(clips)[::4]
+    exact, rounded = (training.Predictor(trained, precision=p).probabilities(files) for p in ("float32", "bfloat16"))
+    assert 0 < np.abs(exact - rounded).max() < 0.05
+
+
+def test_a_run_folder_of_format_1_still_predicts_the_same():
+    """The folder was trained on synthetic motion. Never write it again: later formats get a folder of their own."""
+    recorded = json.loads((VERSION_1 / "predictions.json").read_text())
+    predictions = training.Predictor(VERSION_1).predict_many(list(np.load(VERSION_1 / "clips.npy")))
+    for prediction, expected in zip(predictions, recorded, strict=True):
+        assert prediction.probabilities == pytest.approx(expected, abs=1e-4)

@@ -73,7 +73,7 @@ def test_another_seed_gives_other_weights(clips, tmp_path):
 
 
 def test_twenty_kills_at_random_moments(clips, tmp_path):
-    """Saving after every step puts many of the kills inside a save. The rest hit the start, a step or the evaluation."""
+    """Saving after every step puts many kills inside a save. The rest hit the start, a step or the evaluation."""
     settings = (*EVERYTHING, "checkpoint_seconds=0", "min_steps_per_epoch=3")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(

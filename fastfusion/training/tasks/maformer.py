@@ -12,6 +12,7 @@ from fastfusion.data import Clips, Sampling, SkeletonSampler
 from fastfusion.errors import InputError
 from fastfusion.layouts import Layout
 from fastfusion.models.maformer import SEGMENT_FRAMES, MAFormer
+from fastfusion.nn import ConvNormAct
 from fastfusion.training.recipe import Recipe
 from fastfusion.training.settings import Count, NonNegative
 from fastfusion.training.task import Draw, Feed, Inputs, Task
@@ -93,6 +94,13 @@ class MAFormerTask(Task):
     def for_inference(self, model: nn.Module) -> nn.Module:
         assert isinstance(model, MAFormer)
         return model.eval().fold_batch_norm()
+
+    def cast_weights(self, model: nn.Module, dtype: torch.dtype) -> None:
+        for module in model.modules():
+            if isinstance(module, nn.Linear):
+                module.to(dtype)
+            elif isinstance(module, ConvNormAct):
+                module.conv.weight.data = module.conv.weight.data.to(dtype)
 
     def features(self, model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
         assert isinstance(model, MAFormer)
