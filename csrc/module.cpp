@@ -88,7 +88,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("sample", &sample<InertialSettings>);
   module.def("draw_uniform", &draw_uniform);
   module.def("cuda_ready", &cuda::ready);
-  module.def("parse_ntu", &parse_ntu);
+  module.def("parse_ntu", &parse_ntu, "content"_a, "max_frames"_a);
   module.attr("MAX_RANDOM_FRAMES") = kMaxRandomFrames;
 }
 

@@ -27,7 +27,7 @@ _ANOMALY_NOTES = {
     "missing_joints": "{:,} missing joint positions were interpolated.",
     "empty_frames": "{:,} frames with no body were interpolated.",
     "missing_samples": "{:,} missing sensor values were interpolated.",
-    "bystanders": "{:,} bodies were left out as bystanders; the option persons keeps more.",
+    "bystanders": "{:,} bodies were left out as bystanders; data.persons keeps more.",
     "clips_without_a_body": "{:,} clips with no body were left out.",
     "incomplete_clips": "{:,} clips were left out for lack of a modality.",
 }
@@ -123,7 +123,7 @@ def assemble(
             anomalies.update(clip.anomalies)
     clips = builder.finish(trim_persons=not (clip_format or catalogue.format or options.persons))
     if damaged and not (options.skip_damaged and kept):
-        advice = " (the option skip_damaged leaves them out)" if kept else ""
+        advice = " (data.skip_damaged leaves them out)" if kept else ""
         raise InputError(f"{len(damaged)} damaged file{'s' * (len(damaged) > 1)}{advice}: {' | '.join(damaged)}")
     if not kept:
         raise InputError(f"{origin}: no clip is usable ({', '.join(f'{n} {k}' for k, n in (+anomalies).items())})")
@@ -170,9 +170,7 @@ def _describe(clips: Clips) -> list[str]:
         return []
     notes = [f"Read as layout {found.layout.name}, channels {found.channels}, up to {found.persons} per frame."]
     if found.layout.name == "mediapipe33" and found.y_down and not found.image_size:
-        notes.append(
-            "If x and y are shares of the image's sides, the option image_size restores the body's proportions."
-        )
+        notes.append("If x and y are shares of the image's sides, data.image_size restores the body's proportions.")
     return notes
 
 

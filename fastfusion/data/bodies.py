@@ -69,7 +69,7 @@ def find_bodies(recording: Recording, min_confidence: float, persons: int) -> tu
     assert recording.channels
     values, axes = recording.values, len(recording.channels.removesuffix("c"))
     missing = missing_joints(values, recording.channels, min_confidence)
-    seen = ~missing.all(-1)
+    seen: np.ndarray = np.logical_not(missing.all(-1))
     if recording.tracks is None:
         places = [(np.array(place), np.flatnonzero(frames)) for place, frames in enumerate(seen)]
     else:

@@ -70,13 +70,13 @@ def cached(identity: object, files: list[str], build: Callable[[Path], tuple[Dat
     except OSError as error:
         raise InputError(
             f"{root}: the cache cannot be written ({error.strerror}). "
-            "Point FASTFUSION_CACHE at another folder, or set the option cache to false"
+            "Point FASTFUSION_CACHE at another folder, or set data.cache to false"
         ) from error
 
 
 def _save(folder: Path, dataset: Dataset, state: str, dependencies: Stamps) -> None:
     stores = {name: store for name in _STORES if (store := getattr(dataset, name)) is not None}
-    videos = dataset.videos and [v and [str(v.source.path), v.source.member, v.start, v.end] for v in dataset.videos]
+    videos = [v and [str(v.source.path), v.source.member, v.start, v.end] for v in dataset.videos or ()]
     facts = {name: getattr(dataset, name) for name in _PLAIN_FIELDS} | {
         "state": state,
         "dependencies": dependencies,
@@ -113,5 +113,5 @@ def _open(folder: Path, state: str) -> Dataset:
         format=ClipFormat.from_dict(facts["format"]),
         classes=tuple(facts["classes"]),
         splits={name: arrays[f"split_{name}"] for name in facts["splits"]},
-        videos=facts["videos"] and [v and Video(Source(Path(v[0]), v[1]), v[2], v[3]) for v in facts["videos"]],
+        videos=[v and Video(Source(Path(v[0]), v[1]), v[2], v[3]) for v in facts["videos"]] or None,
     )

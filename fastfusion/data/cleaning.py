@@ -65,14 +65,14 @@ def _fill(poses: np.ndarray, body: Body, extra_frames: np.ndarray, layout: Layou
     """Interpolates missing joints over time, in place, and gives them a confidence of 0."""
     frames = np.concatenate([body.frames, extra_frames])
     missing = np.concatenate([body.missing, np.ones((len(extra_frames), layout.joints), bool)])
-    ever_seen = ~missing.all(0)
+    ever_seen: np.ndarray = np.logical_not(missing.all(0))
     for joint in np.flatnonzero(missing.any(0)):
         gaps, known = frames[missing[:, joint]], frames[~missing[:, joint]]
         poses[gaps, joint] = 0
         for axis in range(body.axes if len(known) else 0):
             poses[gaps, joint, axis] = np.interp(gaps, known, poses[known, joint, axis])
     for joint in np.flatnonzero(~ever_seen):
-        ancestor = joint
+        ancestor = int(joint)
         for _ in range(layout.joints):
             ancestor = ancestor if ever_seen[ancestor] else layout.parents[ancestor]
         stand_ins = [ancestor] if ever_seen[ancestor] else ever_seen

@@ -66,19 +66,19 @@ def _skeleton_format(
         known = ", ".join(map(str, sorted(BY_JOINT_COUNT)))
         raise InputError(
             f"{sample[0].origin}: has {joints} joints, and the built-in layouts have {known}. "
-            "Describe the skeleton in a TOML file, and name that in the option layout"
+            "Describe the skeleton in a TOML file, and name that in data.layout"
         )
-    if not options.channels and all(recording.values.shape[::3] == (3, 2) for recording in sample):
+    plain_arrays = not any(recording.channels or recording.tracks is not None for recording in sample)
+    if plain_arrays and not options.channels and all(recording.values.shape[::3] == (3, 2) for recording in sample):
         raise InputError(
             f"{origin}: the arrays could be [3 axes, T, V, 2 persons] or [3 persons, T, V, 2 axes]. "
-            "Save the first kind as [P,T,V,C]; for the second, set the option channels to xy"
+            "Save the first kind as [P,T,V,C]; for the second, set data.channels to xy"
         )
     named = [recording.channels for recording in sample if recording.channels]
-    channels = options.channels or (statistics.mode(named) if named else {2: "xy", 4: "xyzc"}.get(width))
+    found = statistics.mode(named) if named else {2: "xy", 4: "xyzc"}.get(width)
+    channels = options.channels or found
     if channels is None and _may_be_confidence(sample):
-        raise InputError(
-            f"{origin}: the third channel could be depth or confidence. Set the option channels to xyz or xyc"
-        )
+        raise InputError(f"{origin}: the third channel could be depth or confidence. Set data.channels to xyz or xyc")
     channels = channels or "xyz"
     tracked = any(recording.tracks is not None for recording in sample)
     return ClipFormat(

@@ -26,11 +26,12 @@ _READ_ERRORS = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, tarfile.Tar
 @contextlib.contextmanager
 def blaming(name: object, *errors: type[Exception], what: str = "") -> Iterator[None]:
     """Turns failures to read, and `errors`, into an InputError that names the file."""
+    caught = _READ_ERRORS + errors
     try:
         yield
     except InputError:
         raise
-    except (*_READ_ERRORS, *errors) as error:
+    except caught as error:
         cause = getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
         raise InputError(f"{name}: {what} ({cause})" if what else f"{name}: {cause}") from error
 

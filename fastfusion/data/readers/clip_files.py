@@ -106,8 +106,10 @@ def modality_by_contents(source: Source) -> str | None:
             return "inertial" if len(shape) == 2 and shape[1] < _NARROWEST_SKELETON else "skeleton"
         if source.suffix == ".mat":
             with contextlib.suppress(InputError):
-                return utd_mhad.read_inertial(source) and "inertial"
-            return utd_mhad.read_skeleton(source) and "skeleton"
+                utd_mhad.read_inertial(source)
+                return "inertial"
+            utd_mhad.read_skeleton(source)
+            return "skeleton"
         contents = table.read_table(source)
         columns = sort_columns(contents)
         sensors = any(SENSOR_WORD.fullmatch(word) for name in contents.header or () for word in table.words(name))

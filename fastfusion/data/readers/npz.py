@@ -36,7 +36,7 @@ def _read(name: str, file: IO[bytes], clip: npy.Header, offset: int, _modalities
     except InputError as error:
         # A checksum fails only at the end of the stream, and casts doubt on every clip before it.
         raise DamagedDatasetError(str(error)) from error
-    length = len(np.trim_zeros(frames.any(1), "b"))
+    length = int(np.flatnonzero(frames.any(1)).max(initial=-1)) + 1
     return RawClip(skeleton_recording(name, frames[:length].reshape(length, *_FRAME_SHAPE).swapaxes(0, 1), "xyz"))
 
 

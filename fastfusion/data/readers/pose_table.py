@@ -74,10 +74,10 @@ def unflatten(origin: str, rows: np.ndarray, layout: Layout | None, channels: st
         fitting = f"the {layout.joints} joints of {layout.name}" if layout else f"{', '.join(map(str, counts))} joints"
         raise InputError(
             f"{origin}: {width} columns of coordinates do not fit {fitting}. "
-            "Name the columns (frame, x0, y0, ...), or give a layout file in the option layout"
+            "Name the columns (frame, x0, y0, ...), or give a layout file in data.layout"
         )
     if shapes[rows.shape[1]] == (33, 2) and not (layout or channels):
-        raise InputError(f"{origin}: 66 columns could be 33 joints in 2D or 22 in 3D. Set the option layout")
+        raise InputError(f"{origin}: 66 columns could be 33 joints in 2D or 22 in 3D. Set data.layout")
     return rows.reshape(len(rows), *shapes[rows.shape[1]])
 
 
@@ -165,7 +165,7 @@ def _gather_joints(
     places = {name: place for place, name in enumerate(_in_layout_order(table, list(dict.fromkeys(names)), layout))}
     keys = np.stack([frames, 0 * frames if tracks is None else tracks], 1)
     _, first_rows, pose_of_row = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-    cells = pose_of_row.ravel() * len(places) + [places[name] for name in names]
+    cells = pose_of_row.ravel() * len(places) + np.array([places[name] for name in names], int)
     if len(np.unique(cells)) < len(cells):
         raise InputError(f"{table.origin}: a joint appears twice in one frame; several bodies need a track_id column")
     check_shape(table.origin, (1, len(first_rows), len(places), len(channels)))

@@ -54,7 +54,7 @@ def _sides(path: Path, lists: Any, asked: str | None) -> tuple[dict[str, str], s
                 raise InputError(f"{path}: the clip {clip} is in both {keys[sides[str(clip)]]} and {key}")
     rule = "From the file: " + ", ".join(f"{key} is the {side} split" for side, key in keys.items()) + "."
     if others := [other for other in benchmarks if other != name]:
-        rule += f" The option split can choose {' or '.join(others)} instead."
+        rule += f" data.split can choose {' or '.join(others)} instead."
     return sides, rule
 
 

@@ -1,0 +1,142 @@
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+
+from fastfusion import data
+from fastfusion.errors import InputError
+from tests.data.files import column_names, csv_text, person, same_clips, write
+
+ROWS = [[label, f"clips/{label} é{n}.npy", n + 1] for label in ("sit", "wave") for n in range(5)]
+CLEAN = csv_text(ROWS, ["label", "skeleton", "subject"])
+FORMS = {
+    "Excel": "\ufeff" + CLEAN.replace(",", ";").replace("\n", "\r\n") + ";;\r\n",
+    "Windows paths": CLEAN.replace("/", "\\"),
+    "decomposed accents": unicodedata.normalize("NFD", CLEAN),
+    "padding": CLEAN.replace(",", " , "),
+    "other names": CLEAN.replace("label,skeleton,subject", "Class,File,Subject ID"),
+    "index and notes": csv_text(
+        [[n, *row, "a; b"] for n, row in enumerate(ROWS)], ["", "label", "skeleton", "subject", "notes"]
+    ),
+    "title": "My clips,,\n\n" + CLEAN,
+    "subjects as floats": CLEAN.replace(",1\n", ",1.0\n", 1).replace(",2\n", ",02\n", 1),
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for seed, (_, path, _) in enumerate(ROWS):
+        write(tmp_path / "data" / path, person(seed))
+    return tmp_path / "data"
+
+
+def load(folder, text, **options):
+    return data.load(write(folder / "list.csv", text), **options)
+
+
+def test_whole_subjects_are_held_out(folder):
+    dataset = load(folder, CLEAN)
+    train, test = (set(dataset.subjects[dataset.splits[side]]) for side in ("train", "test"))
+    assert (len(train), len(test)) == (4, 1) and not train & test and "1 of 5 subjects" in dataset.split_rule
+    assert same_clips(data.load(folder), dataset)
+    assert same_clips(data.load(shutil.make_archive(folder, "zip", folder.parent, folder.name)), dataset)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_saved_form_gives_the_same_dataset(folder, form):
+    clean, dataset = load(folder, CLEAN), load(folder, FORMS[form])
+    assert same_clips(dataset, clean) and (dataset.names, dataset.classes) == (clean.names, clean.classes)
+    assert np.array_equal(dataset.subjects, clean.subjects)
+
+
+def test_a_given_split_is_kept(folder):
+    sides = ["Train", "train", "training", "val", "TEST"] * 2
+    dataset = load(
+        folder,
+        csv_text(
+            [[*row, side] for row, side in zip(ROWS, sides, strict=True)], ["label", "skeleton", "subject", "split"]
+        ),
+    )
+    assert [dataset.splits[side].tolist() for side in ("val", "test")] == [[3, 8], [4, 9]] and dataset.split_given
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("label", "lable"), "must name the columns label"),
+        (CLEAN.partition("\n")[2], "must name the columns label"),
+        (CLEAN.replace("subject", "class"), "label and class both give the label"),
+        (CLEAN.replace("sit,", ",", 1), "line 2, column label: the label is missing"),
+        (CLEAN.replace("wave,", "Wave,", 1), "'wave' is also written 'Wave'"),
+        (CLEAN.replace(",3\n", ",\n", 1), "line 4, column subject: the subject is missing"),
+        (CLEAN.replace("subject", "split"), "'1' is not train, val or test"),
+        (CLEAN.replace("subject", "start"), "needs an end column"),
+        (CLEAN.replace("clips/sit é0.npy", ""), "line 2 names no file"),
+        (CLEAN.replace("é4", "é9"), r"2 damaged files.*sit é9\.npy: No such file.*wave é9\.npy: No such file"),
+        (CLEAN + CLEAN, "line 12, column label: the header is repeated"),
+    ],
+    ids=lambda value: "" if "\n" in value else None,
+)
+def test_mistakes_are_named(folder, text, message):
+    with pytest.raises(InputError, match=message):
+        load(folder, text)
+
+
+@pytest.fixture
+def sessions(tmp_path):
+    """Recordings of 10 s: skeletons at 10 frames a second, and sensors at 50 Hz whose value is the time."""
+    for n in range(5):
+        rows = np.c_[np.arange(100) / 10, person(n, 100).reshape(100, -1)]
+        write(tmp_path / f"{n}.csv", csv_text(rows, ["time", *column_names()]))
+        write(tmp_path / f"{n}.npy", person(n, 100))
+        write(tmp_path / f"{n}_acc.csv", csv_text(np.arange(500)[:, None] / [50, 50], ["time", "x"]))
+        write(tmp_path / f"{n}_gyro.csv", csv_text(np.arange(500)[:, None] / [50, -50], ["time", "x"]))
+        write(tmp_path / f"{n}.mp4", b"video")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("names", "start", "end", "suffix"),
+    [
+        ("start,end", 20, 45, "npy"),
+        ("start,end", 20, 45, "csv"),
+        ("start,end", 2, 4.5, "csv"),
+        ("start_time,end_time", 2, 4.5, "csv"),
+    ],
+)
+def test_a_span_cuts_every_modality(sessions, names, start, end, suffix):
+    text = f"label,skeleton,inertial,rgb,{names}\na,0.{suffix},0_gyro.csv; 0_acc.csv,0.mp4,{start},{end}\n"
+    dataset = load(sessions, text)
+    assert np.array_equal(dataset.skeleton[0], data.read_clips([person(0, 100)[20:45]]).skeleton[0])
+    np.testing.assert_allclose(dataset.inertial[0][0, :, 0], np.arange(100, 225)[:, None] / [50, -50], atol=1e-5)
+    assert (dataset.videos[0].start, dataset.videos[0].end) == (0.2, 0.45)
+    assert np.array_equal(load(sessions, text, modalities=["inertial"]).inertial[0], dataset.inertial[0])
+
+
+def test_spans_of_sensor_files_in_their_own_columns(sessions):
+    dataset = load(sessions, "label,gyroscope,accelerometer,start_frame,end_frame\na,0_gyro.csv,0_acc.csv,50,53\n")
+    np.testing.assert_allclose(dataset.inertial[0][0, :, 0], [[1, -1], [1.02, -1.02], [1.04, -1.04]], atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_recording_stays_on_one_side(sessions, seed):
+    rows = [["ab"[k % 2], f"{n}.npy", 10 * k, 10 * k + 20] for k in range(6) for n in range(5)]
+    dataset = load(sessions, csv_text(rows, ["label", "skeleton", "start", "end"]), split_seed=seed)
+    train, test = (set(dataset.recordings[dataset.splits[side]]) for side in ("train", "test"))
+    assert (len(train), len(test)) == (4, 1) and not train & test
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("a,0.csv,2,5,train", "could be frames or seconds"),
+        ("a,0.npy,2,4.5,train", "has no time column"),
+        ("a,0.npy,90,120,train", "does not hold the span from 90 to 120"),
+        ("a,0.npy,20,20,train", "empty or negative"),
+        ("a,0.npy,0,20,train\nb,./0.npy,20,40,test", "from one recording, which would leak"),
+    ],
+)
+def test_doubtful_spans_are_refused(sessions, rows, message):
+    with pytest.raises(InputError, match=message):
+        load(sessions, f"label,skeleton,start,end,split\n{rows}\n")

@@ -1,0 +1,133 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from fastfusion import data, layouts
+from fastfusion.errors import InputError
+from tests.data.files import column_names, csv_text, person, write
+
+CLIP = person(frames=9, channels="xyc")
+ROWS = CLIP.reshape(9, -1).tolist()
+NAMES = column_names(17, ("x", "y", "conf"))
+PLAIN, NAMED = csv_text(ROWS), csv_text(ROWS, NAMES)
+BY_JOINT_NAME = pd.DataFrame(
+    ROWS, columns=column_names(layouts.COCO17.joint_names, ("x", "y", "score"), "{joint}_{channel}")
+)
+FORMS = {
+    "no header": PLAIN,
+    "header": NAMED,
+    "CRLF and BOM": "\ufeff" + NAMED.replace("\n", "\r\n"),
+    "BOM without a header": "\ufeff" + PLAIN,
+    "CR": PLAIN.replace("\n", "\r"),
+    "blank rows": "\n" + NAMED.replace("\n", "\n \n" + "," * 50 + "\n"),
+    "tabs": NAMED.replace(",", "\t"),
+    "spaces": PLAIN.replace(",", "  "),
+    "spaces after commas": NAMED.replace(",", ", "),
+    "trailing commas": PLAIN.replace("\n", ",\n"),
+    "trailing commas and a header": NAMED.replace("\n", ",\n"),
+    "quotes": pd.DataFrame(ROWS, columns=NAMES).to_csv(index=False, quoting=1),
+    "decimal commas": NAMED.replace(",", ";").replace(".", ","),
+    "decimal commas without a header": PLAIN.replace(",", ";").replace(".", ","),
+    "title": "Session 4\n\n" + NAMED,
+    "padded title": "Session 4" + "," * 50 + "\n" + PLAIN,
+    "savetxt header": "# " + NAMED,
+    "upper case": NAMED.upper(),
+    "pandas": pd.DataFrame(ROWS).to_csv(),
+    "pandas without an index": pd.DataFrame(ROWS).to_csv(index=False),
+    "pandas without a header": pd.DataFrame(ROWS).to_csv(header=False),
+    "pandas saved twice": pd.DataFrame(ROWS, columns=NAMES).rename_axis("Unnamed: 0").reset_index().to_csv(),
+    "unnamed frame and time": csv_text([[40 + n, n / 30, *row] for n, row in enumerate(ROWS)]),
+    "bookkeeping": csv_text(
+        [[n, n / 30, 7, "wave", 5, 0.9, *row] for n, row in enumerate(ROWS)],
+        ["Frame", "time (s)", "track_id", "label", "bbox_x", "confidence", *NAMES],
+    ),
+    "frames out of order": csv_text([[10 * n, *row] for n, row in enumerate(ROWS)][::-1], ["frame", *NAMES]),
+    "columns sorted as text": pd.DataFrame(ROWS, columns=NAMES).sort_index(axis=1).to_csv(index=False),
+    "joint names in alphabetical order": BY_JOINT_NAME.sort_index(axis=1).to_csv(index=False),
+    "a row for each joint": csv_text(
+        [[t, v, *CLIP[t, v]] for v in reversed(range(17)) for t in range(9)], ["frame", "keypoint", "x", "y", "score"]
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_saved_form_gives_the_same_skeleton(tmp_path, form):
+    np.testing.assert_array_equal(data.read_skeleton(write(tmp_path / "é 1.CSV", FORMS[form])), CLIP[None])
+
+
+@pytest.mark.parametrize(
+    "text", [csv_text(ROWS[:1]), csv_text(ROWS[:1], NAMES), pd.DataFrame(ROWS[:1]).to_csv(header=False)]
+)
+def test_one_frame(tmp_path, text):
+    np.testing.assert_array_equal(data.read_skeleton(write(tmp_path / "a.csv", text)), CLIP[None, :1])
+
+
+def test_an_index_is_not_mistaken_for_another_layouts_column(tmp_path):
+    clip = person(layout=layouts.MEDIAPIPE33, channels="xyz")  # 1 + 33 × 3 = 25 × 4
+    path = write(tmp_path / "a.csv", pd.DataFrame(clip.reshape(6, -1)).to_csv(header=False))
+    np.testing.assert_array_equal(data.read_skeleton(path), clip[None])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (NAMED[:-60], r"line 10 has \d+ fields, but line 1 has 51"),
+        (NAMED + "Total,1\n", "line 11 has 2 fields"),
+        ("Recorded on, Monday\n" + NAMED, "title"),
+        (NAMED + NAMED, "line 11, column x0: 'x0' is not a number"),
+        ("oops" + PLAIN, "line 1, column 1: 'oops.*' is not a number"),
+        (csv_text([["1,234"] * 34], delimiter=";"), "decimals or thousands"),
+        (csv_text([row[:-5] for row in ROWS]), "46 columns of coordinates do not fit"),
+        (csv_text(np.random.default_rng(0).normal(size=(3, 66))), "33 joints in 2D or 22 in 3D"),
+        (NAMED.replace("y3,", "x3,"), "x3 repeats x3"),
+        (NAMED.replace("y3,", "why,"), "x3 has no matching y"),
+        (NAMED.replace("conf", "third"), "depth or confidence"),
+        (csv_text([[0, *row] for row in ROWS], ["frame", *NAMES]), "frame 0 has more than one row.*track_id"),
+        (csv_text([[n * n * 10**7 + n, *row] for n, row in enumerate(ROWS)], ["frame", *NAMES]), "over the limit"),
+        (
+            csv_text([[0, n, *ROWS[0]] for n in range(65)], ["frame", "track_id", *NAMES]),
+            "65 bodies are over the limit",
+        ),
+        (NAMED.encode("utf-16"), "not UTF-8"),
+        ("\n", "empty"),
+        (csv_text([], NAMES), "no rows"),
+    ],
+    ids=lambda value: "" if len(value) > 50 else None,
+)
+def test_anything_doubtful_is_refused_with_its_cause(tmp_path, content, message):
+    with pytest.raises(InputError, match=rf"a\.csv: .*{message}"):
+        data.read_skeleton(write(tmp_path / "a.csv", content))
+
+
+def test_column_names_say_what_the_channels_are(tmp_path):
+    mediapipe = column_names(33, ("x", "y", "z", "visibility", "presence"), "landmark_{joint}.{channel}")
+    values = person(layout=layouts.MEDIAPIPE33, channels="xyzcc")
+    for text, channels in [(NAMED, "xyc"), (NAMED.replace("conf", "z"), "xyz"), (csv_text(values, mediapipe), "xyzc")]:
+        assert data.read_clips([write(tmp_path / "a.csv", text)]).format.channels == channels
+    flat = data.read_clips([tmp_path / "a.csv"], channels="xyc")
+    assert np.array_equal(flat.skeleton[0][0, ..., 2], values[..., 3])
+
+
+def tracked(tmp_path, tracks):
+    rows = [[frame, name, *pose.ravel()] for name, start, poses in tracks for frame, pose in enumerate(poses, start)]
+    np.random.default_rng(0).shuffle(rows)
+    return write(tmp_path / "a.csv", csv_text(rows, ["frame", "track_id", *column_names()]))
+
+
+def test_the_actor_is_found_among_bystanders_and_across_a_change_of_id(tmp_path):
+    actor = person(1, 40)
+    passing = person(2, 30) / 3 + np.arange(30)[:, None, None] * [20, 0]
+    watching = np.repeat(1.2 * person(3, 1), 40, 0) + np.array([300, 0])
+    path = tracked(
+        tmp_path, [(1, 0, watching), (2, 5, passing), ("", 0, actor[:2]), (9, 2, actor[2:22]), (4, 22, actor[22:])]
+    )
+    np.testing.assert_array_equal(data.read_skeleton(path)[0], actor)
+    clips, alone = data.read_clips([path]), data.read_clips([actor])
+    assert clips.format.persons == 1 and np.array_equal(clips.skeleton[0], alone.skeleton[0])
+    assert data.read_clips([path], persons=2).skeleton.bodies.tolist() == [2]
+    np.testing.assert_array_equal(data.read_recording(path, clips.format), actor[None])
+
+
+def test_a_stranger_who_arrives_later_is_not_joined_to_the_actor(tmp_path):
+    bodies = data.read_skeleton(tracked(tmp_path, [(1, 0, person(1, 20)), (2, 20, person(2, 5) + np.array([500, 0]))]))
+    assert bodies.any((2, 3)).sum(1).tolist() == [20, 5]
