@@ -106,7 +106,7 @@ def test_the_general_recipe_takes_its_modalities_from_the_data_and_learns(sensor
 def test_predict_equals_evaluate_on_whole_clips_and_on_those_that_lack_a_modality(video_run):
     run, manifest = video_run
     evaluation, predictor = training.evaluate(run, device="cpu"), training.Predictor(run, device="cpu")
-    assert any("11 of" in note and "rgb" in note for note in metrics_of(run)["notes"])
+    assert "11 of 32 clips lack rgb." in metrics_of(run)["notes"]
     rows = [row for row in rows_of(manifest) if row["split"] == "test"]
     for dropped, logits in [("", evaluation.logits), ("skeleton", evaluation.ablated_logits["without skeleton"])]:
         files = [{m: manifest.parent / row[m] for m in predictor.modalities if row[m] and m != dropped} for row in rows]
@@ -232,4 +232,3 @@ def test_utd_mhads_partial_video_is_found_to_reveal_the_class(real_data):
     dataset = data.load(real_data / "utd-mhad")
     task = task_class("ucfformer").for_dataset(training.load_recipe("ucfformer-utd"), dataset, dataset.splits["train"])
     assert (task.modalities, task.facts["revealing"]) == (("rgb", "skeleton", "inertial"), ["rgb"])
-    assert "701 of these 861 clips have no rgb" in task.notes(dataset, np.arange(861))[0]

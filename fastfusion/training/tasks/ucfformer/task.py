@@ -79,13 +79,8 @@ class UCFFormerTask(Task):
 
     def notes(self, dataset: Dataset, clips: np.ndarray) -> list[str]:
         notes = [
-            f"{count:,} of these {len(clips):,} clips have no {modality}; their other modalities are used."
-            for modality in self.modalities
-            if (count := int((~dataset.has(modality)[clips]).sum()))
-        ]
-        notes += [
-            f"Only some classes' clips have {modality}, so having it gives the class away. It is dropped at random "
-            f"in training, and withheld from every score. To measure what it adds, train with data.complete_only=true."
+            f"Only some classes' clips have {modality}, so having it gives the class away. It is dropped at "
+            f"random in training, and withheld from every score. To measure what it adds, set data.complete_only=true."
             for modality in self.facts["revealing"]
         ]
         notes += [f"Treated as absent: {cause}" for cause in self._checked_videos[1].values()]
@@ -155,7 +150,8 @@ class UCFFormerTask(Task):
         return loss, mean_vote(votes.detach(), mask)
 
     def for_inference(self, model: nn.Module) -> nn.Module:
-        return fold_batch_norms(model).eval()
+        fold_batch_norms(model)
+        return model.eval()
 
     def ablations(self) -> dict[str, Callable[[Inputs], Inputs]]:
         modalities = self.modalities if len(self.modalities) > 1 else ()
