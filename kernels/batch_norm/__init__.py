@@ -8,6 +8,7 @@ from torch import Tensor
 from fastfusion.kernels.batch_norm import normalise_kernels
 from fastfusion.kernels.batch_norm.statistics_kernels import MAX_CHUNKS, batch_norm_moments, batch_norm_statistics
 from fastfusion.kernels.batch_norm.tiles import Tiling
+from fastfusion.kernels.constants import constants
 from fastfusion.kernels.dense import contiguous, dense
 from fastfusion.kernels.launch import ceil_div, gpu, launch
 from fastfusion.shapes import channels_last, empty_like_dense, empty_signs, norm_tile
@@ -20,7 +21,7 @@ def _plan(x: Tensor) -> tuple[tuple[int, int, int], Tiling, int, tuple[int, int]
     sizes, tiling = (*x.shape[:2], prod(x.shape[2:])), Tiling(*norm_tile(x), 0 if channels_last(x) else 1)
     row_blocks, blocks = ceil_div(sizes[0] * sizes[2], tiling.rows), ceil_div(sizes[1], tiling.channels)
     chunks = min(row_blocks, max(4 * gpu(x).multiprocessors // blocks, 1), MAX_CHUNKS.value)
-    return (sizes[0], sizes[1], sizes[2]), tiling, row_blocks * blocks, (blocks, chunks)
+    return (sizes[0], sizes[1], sizes[2]), constants(tiling), row_blocks * blocks, (blocks, chunks)
 
 
 def statistics(

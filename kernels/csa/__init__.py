@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastfusion.kernels.constants import constants
 from fastfusion.kernels.csa import backward_kernels, forward_kernels
 from fastfusion.kernels.csa.settings import settings
 from fastfusion.kernels.csa.weight_gradients import csa_weight_gradients
@@ -23,7 +24,7 @@ class _Launcher:
         self.widest = self.width // sum(parts) * max(parts) if parts else self.width
         self.settings = settings(self.channels, c, tuple(parts), channels_last(x))
 
-    def strip(self, name: str) -> tuple[int, int]:
+    def strips(self, name: str) -> tuple[int, int]:
         """How many strips of columns a kernel cuts the widest part into, and their width."""
         lines = self.settings[name][0].lines
         return ceil_div(self.widest, lines), lines
@@ -34,13 +35,13 @@ class _Launcher:
     def run(self, kernel: Any, name: str, tiles: int, tensors: Sequence[Tensor], *scalars: float) -> None:
         tiling, options = self.settings[name]
         grid = (self.batch * self.parts * tiles * tiling.blocks,)
-        launch(kernel, grid, *tensors, self.height, self.width, *scalars, tiling, **options)
+        launch(kernel, grid, *tensors, self.height, self.width, *scalars, constants(tiling), **options)
 
     def along_rows(self, kernel: Any, name: str, *tensors: Tensor) -> None:
         self.run(kernel, name, ceil_div(self.height, self.settings[name][0].lines), tensors)
 
     def along_columns(self, kernel: Any, name: str, *tensors: Tensor) -> None:
-        strips, _ = self.strip(name)
+        strips, _ = self.strips(name)
         self.run(kernel, name, strips, tensors, strips)
 
 
@@ -49,7 +50,7 @@ def forward(x: Tensor, parts: list[int], eps: float, *weights: Tensor) -> tuple[
     c, y = weights[-1].shape[-1], empty_like_dense(x)
     logit, means, gates, summary, stencil = saved = CsaBuffers.empty(x, len(parts), c)
     kernels, x = _Launcher(x, parts, c), dense(x)
-    strips, strip = kernels.strip("column_gates")
+    strips, strip = kernels.strips("column_gates")
     strip_sums = kernels.scratch(kernels.parts, strips, 3, kernels.channels)
 
     gating = (x, conv1x1_weight, conv1x1_bias, means, gates)
@@ -71,7 +72,7 @@ def backward(
     dsummary, dgates = torch.empty_like(summary), torch.empty_like(gates)
     drows = kernels.scratch(kernels.parts, kernels.height, kernels.channels)
 
-    strips, strip = kernels.strip("logit_gradient")
+    strips, strip = kernels.strips("logit_gradient")
     strip_sums = kernels.scratch(kernels.parts, strips, 2, kernels.channels)
     tensors: tuple[Tensor, ...] = (dy, x, logit, gates, summary, dt, strip_sums)
     kernels.along_columns(backward_kernels.csa_logit_gradient, "logit_gradient", *tensors)
@@ -80,13 +81,13 @@ def backward(
     tensors = (x, dt, gates, summary, dsummary, conv1x1_weight, dgates, drows)
     kernels.along_rows(backward_kernels.csa_row_gradient, "row_gradient", *tensors)
 
-    (strips, strip), (tiling, _) = kernels.strip("input_gradient"), kernels.settings["input_gradient"]
+    (strips, strip), (tiling, _) = kernels.strips("input_gradient"), kernels.settings["input_gradient"]
     dstencil = kernels.scratch(kernels.parts, strips, tiling.blocks, 9, c)
     tensors = (dy, x, logit, dt, gates, summary, dsummary, stencil, conv1x1_weight, drows, dgates, dstencil, dx)
     kernels.along_columns(backward_kernels.csa_input_gradient, "input_gradient", *tensors)
 
     dsmall, dconv3x3 = kernels.scratch(9, kernels.parts * c * (c + 4)), kernels.scratch(conv3x3_weight.numel())
     tensors = (dgates, means, summary, dsummary, dstencil, conv3x3_weight, conv3x3_bias, gn_bias, dsmall, dconv3x3)
-    sizes = (kernels.height, kernels.width, strips, strip, tiling)
+    sizes = (kernels.height, kernels.width, strips, strip, constants(tiling))
     launch(csa_weight_gradients, (kernels.batch * kernels.parts * 9,), *tensors, *sizes, num_warps=4 if c <= 64 else 8)
     return dx, dsmall.sum((0, 1)), dconv3x3.sum(0)

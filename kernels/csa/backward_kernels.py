@@ -136,7 +136,7 @@ def load_norm(summary: tl.tensor, dsummary: tl.tensor, block: tl.tensor, T: tl.c
 
 
 @triton.jit
-def u_gradient(u: tl.tensor, dt: tl.tensor, norm: tuple[tl.tensor, ...]) -> tl.tensor:
+def u_gradient(u: tl.tensor, dt: tl.tensor, norm: tl.tuple) -> tl.tensor:
     gain, dt_mean, slope, mean = norm
     return gain * (dt - dt_mean) - slope * (u - mean)
 
@@ -188,7 +188,7 @@ def csa_row_gradient(
 
 @triton.jit
 def load_readers(
-    pointers: tuple[tl.tensor, ...], masks: tuple[tl.tensor, ...], row: tl.tensor, stride: tl.tensor, H: tl.tensor
+    pointers: tl.tuple, masks: tl.tuple, row: tl.tensor, stride: tl.tensor, H: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     """One row of dt at the three positions whose left, middle and right taps read this column."""
     return (
@@ -199,14 +199,18 @@ def load_readers(
 
 
 @triton.jit
-def add_products(
-    totals: tuple[tl.tensor, ...], values: tl.tensor, readers: tuple[tl.tensor, ...]
-) -> tuple[tl.tensor, ...]:
+def carried(values: tl.tuple) -> tuple[tl.tensor, ...]:
+    """The same values. Triton does not pipeline a loop that hands one of its variables straight to another."""
+    return values[0] + 0.0, values[1] + 0.0, values[2] + 0.0
+
+
+@triton.jit
+def add_products(totals: tl.tuple, values: tl.tensor, readers: tl.tuple) -> tuple[tl.tensor, ...]:
     return totals[0] + values * readers[0], totals[1] + values * readers[1], totals[2] + values * readers[2]
 
 
 @triton.jit
-def store_taps(dstencil: tl.tensor, totals: tuple[tl.tensor, ...], T: tl.constexpr) -> None:
+def store_taps(dstencil: tl.tensor, totals: tl.tuple, T: tl.constexpr) -> None:
     lane = tl.arange(0, T.lanes)
     for tap in tl.static_range(3):
         by_lane = tl.sum(tl.reshape(totals[tap], (T.lines * T.groups, T.lanes)), 0)
@@ -215,7 +219,7 @@ def store_taps(dstencil: tl.tensor, totals: tuple[tl.tensor, ...], T: tl.constex
 
 @triton.jit
 def window_gradient(
-    dsummary: tl.tensor, masks: tuple[tl.tensor, ...], is_channel: tl.tensor, ROW: tl.constexpr, C: tl.constexpr
+    dsummary: tl.tensor, masks: tl.tuple, is_channel: tl.tensor, ROW: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     """What one row of taps adds to each column through the window sums."""
     total = tl.where(masks[0], load_float(dsummary + 3 * ROW * C, is_channel), 0.0)
@@ -292,7 +296,7 @@ def csa_input_gradient(
         dtop = add_products(dtop, values, below)
         dmiddle = add_products(dmiddle, values, here)
         dbottom = add_products(dbottom, values, above)
-        above, here = here, below
+        above, here = carried(here), below
     dstencil += (((sample * T.parts + part) * strips + strip) * T.blocks + block) * 9 * T.c
     store_taps(dstencil, dtop, T)
     store_taps(dstencil + 3 * T.c, dmiddle, T)
@@ -320,4 +324,4 @@ def csa_input_gradient(
         if row == H - 1:
             total -= window_gradient(dwindows, has_reader, is_channel, 0, C)
         tl.store(dx + offsets, total, inside)
-        above, here = here, below
+        above, here = carried(here), below

@@ -128,5 +128,5 @@ def load_taps(stencil: tl.tensor, part: tl.tensor, ROW: tl.constexpr, T: tl.cons
 
 
 @triton.jit
-def dot3(a: tuple[tl.tensor, ...], b: tuple[tl.tensor, ...], total: tl.tensor) -> tl.tensor:
+def dot3(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
     return total + a[0] * b[0] + a[1] * b[1] + a[2] * b[2]

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fastfusion.kernels.constants import constants
 from fastfusion.kernels.dense import contiguous
 from fastfusion.kernels.launch import ceil_div, dot_precision, launch, power_of_two
 from fastfusion.kernels.pooled_attention.map_kernels import map_from_scores, rotate_heads, score_gradients
@@ -26,7 +27,7 @@ def _token_products(product: str, a: Tensor, b: Tensor, out: Tensor) -> None:
     tiles = ceil_div(rows, tiling.rows) * ceil_div(tokens, tiling.tokens + tiling.more_tokens)
     operands = (a, _strides(a), b, _strides(b), out, _strides(out, 3))
     sizes = (heads, rows, tokens, out.shape[3], segments, channels)
-    launch(token_products, (batch * heads * tiles,), *operands, *sizes, tiling, **options)
+    launch(token_products, (batch * heads * tiles,), *operands, *sizes, constants(tiling), **options)
 
 
 def _mix_tokens(
@@ -38,7 +39,7 @@ def _mix_tokens(
     tiles = ceil_div(segments * channels, tiling.rows) * ceil_div(tokens, tiling.tokens + tiling.more_tokens)
     operands = (x, _strides(x), map, _strides(map), tuple(map.shape[2:]), out, _strides(out), table, scale)
     sizes = (heads, tokens, x.shape[2], segments, channels)
-    launch(mix_tokens, (batch * heads * tiles,), *operands, *sizes, tiling, **options)
+    launch(mix_tokens, (batch * heads * tiles,), *operands, *sizes, constants(tiling), **options)
 
 
 def _rotate(x: Tensor, table: Tensor | None, out: Tensor) -> None:

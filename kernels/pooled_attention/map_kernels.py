@@ -9,7 +9,7 @@ from fastfusion.kernels.rope import rotate
 @triton.jit(do_not_specialize=["S"])
 def rotate_heads(
     x: tl.tensor,
-    strides: tuple[tl.tensor, ...],
+    strides: tl.tuple,
     table: tl.tensor,
     out: tl.tensor,
     token_stride: tl.tensor,

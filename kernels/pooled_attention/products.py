@@ -32,14 +32,14 @@ def locate(row_tiles: tl.tensor, N: tl.tensor, heads: tl.tensor, T: tl.constexpr
 
 
 @triton.jit
-def at(token: tl.tensor, feature: tl.tensor, strides: tuple[tl.tensor, ...], C: tl.constexpr) -> tl.tensor:
+def at(token: tl.tensor, feature: tl.tensor, strides: tl.tuple, C: tl.constexpr) -> tl.tensor:
     return token[:, None] * strides[2] + (feature // C * strides[3] + feature % C)[None, :]
 
 
 @triton.jit
 def load_tokens(
     operand: tl.tensor,
-    strides: tuple[tl.tensor, ...],
+    strides: tl.tuple,
     token: tl.tensor,
     tokens: tl.tensor,
     feature: tl.tensor,
@@ -54,11 +54,11 @@ def load_tokens(
 @triton.jit(do_not_specialize=["S"])
 def token_products(
     a: tl.tensor,
-    a_strides: tuple[tl.tensor, ...],
+    a_strides: tl.tuple,
     b: tl.tensor,
-    b_strides: tuple[tl.tensor, ...],
+    b_strides: tl.tuple,
     out: tl.tensor,
-    out_strides: tuple[tl.tensor, ...],
+    out_strides: tl.tuple,
     heads: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
@@ -91,9 +91,7 @@ def token_products(
 
 
 @triton.jit
-def load_map(
-    map: tl.tensor, strides: tuple[tl.tensor, ...], shape: tuple[tl.tensor, ...], n: tl.tensor, k: tl.tensor
-) -> tl.tensor:
+def load_map(map: tl.tensor, strides: tl.tuple, shape: tl.tuple, n: tl.tensor, k: tl.tensor) -> tl.tensor:
     inside = (n < shape[0])[None, :] & (k < shape[1])[:, None]
     return tl.load(map + n[None, :] * strides[2] + k[:, None] * strides[3], inside, 0.0)
 
@@ -101,7 +99,7 @@ def load_map(
 @triton.jit
 def store_tokens(
     out: tl.tensor,
-    strides: tuple[tl.tensor, ...],
+    strides: tl.tuple,
     total: tl.tensor,
     table: tl.tensor,
     token: tl.tensor,
@@ -120,12 +118,12 @@ def store_tokens(
 @triton.jit(do_not_specialize=["S"])
 def mix_tokens(
     x: tl.tensor,
-    x_strides: tuple[tl.tensor, ...],
+    x_strides: tl.tuple,
     map: tl.tensor,
-    map_strides: tuple[tl.tensor, ...],
-    map_shape: tuple[tl.tensor, ...],
+    map_strides: tl.tuple,
+    map_shape: tl.tuple,
     out: tl.tensor,
-    out_strides: tuple[tl.tensor, ...],
+    out_strides: tl.tuple,
     table: tl.tensor,
     scale: tl.tensor,
     heads: tl.tensor,

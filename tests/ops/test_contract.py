@@ -248,7 +248,7 @@ def test_a_new_batch_size_does_not_recompile(case, monkeypatch):
 
     run(case, draw(case))
     compiled = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **facts: compiled.append(facts["repr"]))
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda src, **_: compiled.append(src.name))
     for arguments in (repeated(case, 3, torch.float32), repeated(case, 16, torch.float32)):
         run(case, arguments)
     run(case, changed(draw(case), lambda x: x[:1], case.batched))

@@ -1,0 +1,50 @@
+"""CSA and MAG, against the formulas as written and against their collapsed form, eager and compiled."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from math import prod
+
+import torch
+from torch import Tensor
+
+from bench.problem import Problem, compiled
+from bench.results import OURS
+from fastfusion import nn, ops, reference
+from fastfusion.reference.csa import on_each_part
+from fastfusion.reference.csa_collapsed import collapsed_csa
+
+NTU_PARTS = (5, 6, 6, 4, 4)
+
+
+def _by_part(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, *weights: on_each_part(operator, x, NTU_PARTS, weights, 1e-5)
+
+
+def _problem(name: str, shape: tuple[int, ...], channels_last: bool = True, eager: bool = False) -> Problem:
+    def inputs() -> list[Tensor]:
+        x = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+        x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
+        weights = nn.CSA(shape[1]).cuda().weights() if name == "csa" else nn.MAG(shape[1], "ntu25").cuda().parameters()
+        return [x.requires_grad_(), *weights]
+
+    def ours(x: Tensor, *weights: Tensor) -> Tensor:
+        return ops.csa(x, *weights) if name == "csa" else ops.mag(x, NTU_PARTS, *weights)
+
+    literal, collapsed = (form if name == "csa" else _by_part(form) for form in (reference.csa, collapsed_csa))
+    contenders = {
+        OURS: ours,
+        "eager": literal,
+        "compiled": compiled(literal),
+        "compiled, collapsed": compiled(collapsed),
+    }
+    label = f"{name} {'×'.join(map(str, shape))}{'' if channels_last else ', contiguous'}{', eager calls' * eager}"
+    return Problem(label, inputs, contenders, literal, floor_bytes=5 * 2 * prod(shape), eager=eager)
+
+
+def problems() -> Iterator[Problem]:
+    for name in ("csa", "mag"):
+        yield from map(partial(_problem, name), [(64, 64, 20, 150), (64, 256, 20, 150)])
+    yield _problem("csa", (32, 256, 80, 80))
+    yield _problem("csa", (32, 256, 80, 80), channels_last=False)
+    yield _problem("csa", (8, 96, 37, 53))
+    yield _problem("csa", (2, 64, 14, 14), eager=True)

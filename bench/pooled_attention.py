@@ -1,0 +1,38 @@
+"""Pooled attention, against its plain form, eager and compiled. SDPA and FlexAttention cannot add the prior."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from bench.problem import Problem, compiled
+from bench.results import OURS
+from fastfusion import ops, reference
+
+HEADS = 3
+
+
+def _positional(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda qk, x, alpha, prior: operator(qk, x, alpha=alpha, prior=prior)
+
+
+def _problem(batch: int, segments: int, tokens: int, channels: int, eager: bool = False) -> Problem:
+    def inputs() -> list[Tensor]:
+        qk = torch.randn(batch, segments, tokens, 2, HEADS, channels // 4, device="cuda", dtype=torch.bfloat16)
+        x = torch.randn(batch, segments, tokens, channels, device="cuda", dtype=torch.bfloat16)
+        learned = torch.ones(HEADS, device="cuda"), torch.full((HEADS, tokens, tokens), 1 / tokens, device="cuda")
+        return [tensor.requires_grad_() for tensor in (qk, x, *learned)]
+
+    plain = _positional(reference.pooled_attention_packed)
+    contenders = {OURS: _positional(ops.pooled_attention_packed), "eager": plain, "compiled": compiled(plain)}
+    # qk and x are read twice and their gradients written; the output is written and its gradient read.
+    floor = int(2 * batch * segments * tokens * channels * (3 * (HEADS / 2 + 1) + 2 * HEADS))
+    label = f"{batch}×{segments}×{tokens}, C = {channels}{', eager calls' * eager}"
+    return Problem(label, inputs, contenders, plain, floor, eager)
+
+
+def problems() -> Iterator[Problem]:
+    yield _problem(64, 20, 150, 64)
+    yield _problem(64, 20, 150, 256)
+    yield _problem(24, 9, 198, 96)
+    yield _problem(2, 8, 102, 64, eager=True)
