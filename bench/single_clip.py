@@ -1,4 +1,4 @@
-"""MAFormer's inference on one clip. Every contender has batch norm folded, runs in bfloat16 and replays a CUDA graph."""
+"""MAFormer's inference on one clip. Every contender has batch norm folded, runs in bfloat16 and replays a graph."""
 
 import copy
 from collections.abc import Callable, Iterator

@@ -9,11 +9,12 @@ import numpy as np
 
 from fastfusion.data import Dataset
 from fastfusion.errors import InputError
-from fastfusion.training import files, metrics
+from fastfusion.training import metrics
 from fastfusion.training.distributed import World, join_world
 from fastfusion.training.hardware import Precision, choose_dtype
 from fastfusion.training.inference import Classifier, Ensemble
-from fastfusion.training.run import SPLIT, Run, fingerprint, open_runs
+from fastfusion.training.run import SPLIT, Run, open_runs
+from fastfusion.training.split_record import SplitRecord, fingerprint
 from fastfusion.training.splits import load_data, with_data_path
 from fastfusion.training.task import Feed, Inputs
 
@@ -117,7 +118,7 @@ def select_clips(run: Run, data: str | Path | None, split: Split) -> Selection:
     recipe = with_data_path(run.task.recipe, data)
     source = recipe.data.path or "the synthetic data"
     dataset = load_data(recipe, run.task.format)
-    record = _SplitRecord.read(run.folder / SPLIT)
+    record = SplitRecord.read(run.folder / SPLIT)
     if record.fingerprint == fingerprint(dataset):
         clips, notes = record.clips[SPLIT_KEYS[split]], [record.rule]
     elif split == "validation":
@@ -135,26 +136,7 @@ def select_clips(run: Run, data: str | Path | None, split: Split) -> Selection:
     return Selection(dataset, clips, labels, duplicated, [*notes, *dataset.notes, *run.task.notes(dataset, clips)])
 
 
-@dataclass(frozen=True)
-class _SplitRecord:
-    fingerprint: str
-    rule: str
-    clips: dict[str, np.ndarray]
-    digests: dict[str, np.ndarray]
-
-    @staticmethod
-    def read(path: Path) -> "_SplitRecord":
-        record = files.read_json(path)
-        try:
-            splits = {name: record["splits"][name] for name in ("train", "val", "test")}
-            clips = {name: np.array([row[0] for row in rows], np.int64) for name, rows in splits.items()}
-            digests = {name: np.array([int(row[2], 16) for row in rows], np.uint64) for name, rows in splits.items()}
-            return _SplitRecord(record["fingerprint"], record["rule"], clips, digests)
-        except (LookupError, TypeError, ValueError) as error:
-            raise InputError(f"{path}: damaged ({error!r})") from error
-
-
-def _unseen_test_clips(run: Run, dataset: Dataset, record: _SplitRecord) -> tuple[np.ndarray, list[str]]:
+def _unseen_test_clips(run: Run, dataset: Dataset, record: SplitRecord) -> tuple[np.ndarray, list[str]]:
     subjects = run.task.recipe.data.test_subjects
     if subjects and dataset.subjects is not None and np.isin(dataset.subjects, subjects).any():
         clips, notes = np.flatnonzero(np.isin(dataset.subjects, subjects)), [record.rule]
@@ -162,7 +144,7 @@ def _unseen_test_clips(run: Run, dataset: Dataset, record: _SplitRecord) -> tupl
         clips, notes = dataset.splits["test"], [dataset.split_rule]
     else:
         clips, notes = np.arange(len(dataset)), ["This data names no test split, so all its clips are scored."]
-    seen = np.isin(dataset.digests()[clips], np.concatenate([record.digests["train"], record.digests["val"]]))
+    seen = record.has_seen(dataset.digests()[clips])
     if seen.any():
         notes.append(f"Left out {seen.sum():,} clips that the run trained or validated on.")
     return clips[~seen], notes

@@ -1,9 +1,13 @@
 """Starts a model from another run's weights."""
 
+from pathlib import Path
+
+import numpy as np
 from torch import nn
 
 from fastfusion.errors import InputError
-from fastfusion.training.run import Run, first_misfit
+from fastfusion.training.run import SPLIT, Run, first_misfit
+from fastfusion.training.split_record import SplitRecord
 from fastfusion.training.task import Task
 
 
@@ -27,3 +31,9 @@ def start_from(source: Run, task: Task, model: nn.Module) -> str:
         )
     model.load_state_dict(weights)
     return f"Starting from {source.folder}, which knows {len(shared)} of these {len(task.classes)} classes."
+
+
+def clips_seen_by(source: str, digests: np.ndarray) -> int:
+    """How many of these clips the run `source` learned from, as far as its folder tells."""
+    record = Path(source).expanduser() / SPLIT
+    return int(SplitRecord.read(record).has_seen(digests).sum()) if record.exists() else 0

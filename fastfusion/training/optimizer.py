@@ -8,11 +8,13 @@ import torch
 
 from fastfusion.training.settings import Count, Fraction, NonNegative, Positive
 
+USUAL_RATES = {"sgd": 0.1, "adamw": 0.002}
+
 
 @dataclass(frozen=True)
 class OptimizerSettings:
     name: Literal["sgd", "adamw"] = "sgd"
-    lr: Positive = 0.1
+    lr: Positive = math.nan  # the optimiser's usual rate
     momentum: Fraction = 0.9
     nesterov: bool = True
     weight_decay: NonNegative = 5e-4
@@ -20,6 +22,10 @@ class OptimizerSettings:
     warmup_epochs: NonNegative = 0.0
     schedule: Literal["cosine", "step", "constant"] = "cosine"
     milestones: tuple[Count, ...] = ()
+
+    def __post_init__(self) -> None:
+        if math.isnan(self.lr):
+            object.__setattr__(self, "lr", USUAL_RATES[self.name])
 
 
 def build_optimizer(

@@ -1,6 +1,5 @@
 """The run folder: its files, and opening a finished one."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from pathlib import Path
 import filelock
 import torch
 
-from fastfusion.data import Dataset
 from fastfusion.errors import InputError
 from fastfusion.training import files
 from fastfusion.training.recipe import load_recipe
@@ -84,24 +82,6 @@ def first_misfit(expected: Mapping[str, torch.Tensor], found: Mapping[str, torch
         if name not in expected or name not in found or expected[name].shape != found[name].shape:
             return name
     return None
-
-
-def fingerprint(dataset: Dataset) -> str:
-    """Changes when any clip's content, label or place does."""
-    digest = hashlib.sha256("\n".join(dataset.classes).encode(errors="replace"))
-    for array in (dataset.digests(), dataset.labels):
-        digest.update(array.tobytes())
-    return digest.hexdigest()
-
-
-def describe_split(dataset: Dataset) -> dict:
-    """The contents of split.json: the data's fingerprint, and each split's clips as [index, name, content hash]."""
-    digests = dataset.digests()
-    splits = {
-        split: [[index, dataset.names[index], f"{digests[index]:016x}"] for index in clips.tolist()]
-        for split, clips in dataset.splits.items()
-    }
-    return {"fingerprint": fingerprint(dataset), "rule": dataset.split_rule, "splits": splits}
 
 
 def check_vacant(folder: Path, marker: str, *, resume: bool) -> None:

@@ -13,12 +13,13 @@ from fastfusion.training import files, hardware, run, settings
 from fastfusion.training.checkpoint import Checkpoints
 from fastfusion.training.distributed import World
 from fastfusion.training.evaluation import SPLIT_KEYS, Evaluation, Selection, Split, evaluate_selections
-from fastfusion.training.finetuning import start_from
+from fastfusion.training.finetuning import clips_seen_by, start_from
 from fastfusion.training.inference import Ensemble
 from fastfusion.training.learner import Learner
 from fastfusion.training.loop import Loop
 from fastfusion.training.monitor import Monitor
 from fastfusion.training.recipe import Recipe, load_recipe
+from fastfusion.training.split_record import SplitRecord, describe_split
 from fastfusion.training.splits import apply_split, load_data, with_data_path
 from fastfusion.training.task import task_class
 
@@ -99,6 +100,8 @@ def _notes(learner: Learner, dataset: Dataset) -> list[str]:
     ]
     if duplicates := len(dataset.duplicated_test_clips()):
         notes.append(f"{duplicates:,} of the {len(test):,} test clips are exact copies of training clips.")
+    if (source := learner.task.recipe.init_from) and (seen := clips_seen_by(source, dataset.digests()[test])):
+        notes.append(f"{source} has already learned from {seen:,} of the test clips, which inflates the test score.")
     if untrained := [dataset.classes[c] for c in np.setdiff1d(dataset.labels, dataset.labels[train])]:
         notes.append(f"These classes have no training clip: {', '.join(untrained)}.")
     return list(dict.fromkeys(notes))
@@ -106,11 +109,10 @@ def _notes(learner: Learner, dataset: Dataset) -> list[str]:
 
 def _begin(folder: Path, recipe: Recipe, dataset: Dataset, resume: bool) -> None:
     run.check_vacant(folder, run.RECIPE, resume=resume)  # again, now that the folder is ours
-    split = run.describe_split(dataset)
-    if (folder / run.CHECKPOINT).exists() and files.read_json(folder / run.SPLIT) != split:
+    if (folder / run.CHECKPOINT).exists() and not SplitRecord.read(folder / run.SPLIT).describes(dataset):
         raise InputError(f"{recipe.data.path}: its clips or their split changed since {folder} was started")
     files.write_atomically(folder / run.RECIPE, settings.to_toml(recipe))
-    files.write_json(folder / run.SPLIT, split, indent=None)
+    files.write_json(folder / run.SPLIT, describe_split(dataset), indent=None)
 
 
 def _plan(loop: Loop) -> str:

@@ -1,6 +1,5 @@
 """The parts of training that only a GPU has: CUDA graphs, fused kernels, loss scaling and NCCL."""
 
-import functools
 import json
 
 import numpy as np
@@ -58,7 +57,11 @@ def test_graphed_eager_and_resumed_runs_agree(settings, clips, tmp_path, monkeyp
 def test_clips_in_host_memory_train_alike(clips, tmp_path, monkeypatch):
     settings = (*ON_GPU, "precision=float32", "optimizer.lr=0.01")
     resident = train(tmp_path / "resident", clips, *settings)
-    monkeypatch.setattr(maformer, "SkeletonSampler", functools.partial(data.SkeletonSampler, resident=False))
+    monkeypatch.setattr(
+        maformer,
+        "SkeletonSampler",
+        lambda *a, device, resident: data.SkeletonSampler(*a, device=device, resident=False),
+    )
     host = train(tmp_path / "host", clips, *settings)
     assert [row["loss"] for row in host["history"]] == pytest.approx(
         [row["loss"] for row in resident["history"]], rel=1e-3

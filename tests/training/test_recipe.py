@@ -98,3 +98,8 @@ def test_a_wrong_file_is_named_with_the_cause(content, message, tmp_path):
     (tmp_path / "mine.toml").write_bytes(content)
     with pytest.raises(InputError, match=rf"mine\.toml.*{message}"):
         load_recipe(tmp_path / "mine.toml")
+
+
+def test_the_rate_follows_the_optimiser_unless_it_is_given():
+    rates = [load_recipe("maformer", o).optimizer.lr for o in ([], ["optimizer.name=adamw"], ["optimizer.lr=0.3"])]
+    assert rates == [0.1, 0.002, 0.3]

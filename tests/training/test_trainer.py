@@ -185,6 +185,13 @@ class TestFineTuning:
             ]
             assert matches == ([] if name == "a new one" else [name])
 
+    def test_test_clips_that_the_source_trained_on_are_reported(self, trained, clips, tmp_path):
+        subject = pd.read_csv(clips / "manifest.csv", dtype=str).query("split == 'train'").subject.iloc[0]
+        results = train(
+            tmp_path, clips, f"init_from={trained}", "model.joint_embedding=true", f"data.test_subjects={subject}"
+        )
+        assert any("already learned from 8 of the test clips" in note for note in results["notes"])
+
     def test_a_different_model_is_refused(self, trained, new_classes, tmp_path):
         with pytest.raises(InputError, match=r"model differs.*joint_embedding"):
             training.train(

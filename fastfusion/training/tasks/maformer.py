@@ -86,7 +86,9 @@ class MAFormerTask(Task):
             raise InputError(f"the recipe's [model] table: {error}") from error
 
     def feed(self, clips: Clips, model: nn.Module, device: torch.device, *, training: bool) -> Feed:
-        return SkeletonFeed(SkeletonSampler(clips, self.recipe.input, device=device), training=training)
+        # The host keeps up with evaluation, which spares the GPU a second copy of the clips.
+        sampler = SkeletonSampler(clips, self.recipe.input, device=device, resident=None if training else False)
+        return SkeletonFeed(sampler, training=training)
 
     def logits(self, model: nn.Module, inputs: Inputs) -> Tensor:
         return model(inputs["skeleton"])
