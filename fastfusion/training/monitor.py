@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
@@ -66,12 +67,11 @@ class Monitor:
         due = not self._console.is_terminal and time.monotonic() - self._logged_at >= LOG_SECONDS
         if due or row["epoch"] == self._recipe.epochs:
             self._logged_at = time.monotonic()
-            minutes, seconds = divmod(int(self._progress.tasks[0].time_remaining or 0), 60)
-            self.say(
-                f"epoch {row['epoch']}/{self._recipe.epochs}  loss {row['loss']:.3f}  top-1 {row['top1']:.1%}"
-                f"{self._validation}  {self._rate()}  {minutes}:{seconds:02} left"
-            )
+            line = f"epoch {row['epoch']}/{self._recipe.epochs}  loss {row['loss']:.3f}  top-1 {row['top1']:.1%}"
+            left = self._progress.tasks[0].time_remaining
+            pace = "" if left is None else f"  {self._rate()}  {timedelta(seconds=left)} left"
+            self.say(line + self._validation + pace)
 
     def _rate(self) -> str:
         steps_per_second = self._progress.tasks[0].speed
-        return f"{steps_per_second * self._recipe.batch_size:,.0f} clips/s" if steps_per_second else "? clips/s"
+        return f"{steps_per_second * self._recipe.batch_size:,.0f} clips/s" if steps_per_second else ""

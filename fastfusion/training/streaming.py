@@ -1,6 +1,5 @@
 """Labels with times, from a window that slides over a long recording or over frames as they arrive."""
 
-import itertools
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -134,12 +133,16 @@ class SlidingWindow:
 
 
 def merge_spans(spans: Iterable[Span]) -> list[Span]:
-    """One span for each stretch of windows with one label, with its highest confidence. Drops unlabelled ones."""
-    merged = []
-    for label, group in itertools.groupby(spans, key=lambda span: span.label):
-        if label is not None:
-            same = list(group)
-            merged.append(replace(same[0], end=same[-1].end, confidence=max(span.confidence for span in same)))
+    """Labelled spans that do not overlap: windows that touch are joined if they agree, and meet halfway if not."""
+    merged: list[Span] = []
+    for span in (span for span in spans if span.label is not None):
+        if not merged or merged[-1].end < span.start:
+            merged.append(span)
+        elif merged[-1].label == span.label:
+            merged[-1] = replace(merged[-1], end=span.end, confidence=max(merged[-1].confidence, span.confidence))
+        else:
+            border = (span.start + merged[-1].end) / 2
+            merged[-1:] = replace(merged[-1], end=border), replace(span, start=border)
     return merged
 
 

@@ -60,6 +60,7 @@ def test_a_wrong_frame_is_refused_at_once(predictor):
         SlidingWindow(predictor).push(np.ones((17, 3)))
 
 
-def test_merging_joins_neighbours_with_one_label():
-    spans = [Span(0, 2, "a", 0.6), Span(1, 3, "a", 0.9), Span(2, 4, None, 0.1), Span(3, 5, "a", 0.7)]
-    assert merge_spans(spans) == [Span(0, 3, "a", 0.9), Span(3, 5, "a", 0.7)]
+def test_merged_spans_join_what_agrees_and_never_overlap():
+    labels = ["a", "a", "b", None, "b", None, None, None, "b"]
+    spans = [Span(start, start + 3, label, 0.5 + start / 100) for start, label in enumerate(labels)]
+    assert merge_spans(spans) == [Span(0, 3, "a", 0.51), Span(3, 7, "b", 0.54), Span(8, 11, "b", 0.58)]
