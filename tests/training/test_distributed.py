@@ -15,8 +15,10 @@ from fastfusion.errors import InputError
 from fastfusion.training.learner import Learner
 from fastfusion.training.signals import Interrupted
 from tests.training.helpers import same_weights, train
+from tests.training.test_ucfformer_task import train as train_ucfformer
 
 SETTINGS = ("validation=0.3", "weight_average=0.5", "min_steps_per_epoch=3")
+FUSION = ("epochs=3", "input.dropout=0.5")
 
 
 def worker(clips, out):
@@ -41,6 +43,11 @@ def worker(clips, out):
     with pytest.raises(Interrupted, match="saved step 4"):
         train(out / "resumed", clips, *SETTINGS)
     train(out / "resumed", clips, *SETTINGS, resume=True)
+    with pytest.raises(Interrupted, match="saved step 4"):
+        train_ucfformer(out / "fusion resumed", clips, *SETTINGS, *FUSION)
+    train_ucfformer(out / "fusion resumed", clips, *SETTINGS, *FUSION, resume=True)
+    Learner.step = original
+    train_ucfformer(out / "fusion unbroken", clips, *SETTINGS, *FUSION)
     with pytest.raises(InputError, match="already holds a run"):
         train(out / "resumed", clips, *SETTINGS)
     with pytest.raises(InputError, match="cannot be shared equally"):
@@ -89,6 +96,7 @@ def test_processes_split_each_batch_and_keep_the_same_weights(launched, clips, t
 def test_a_signal_to_one_process_stops_both_and_resuming_is_exact(launched):
     out, _ = launched
     assert same_weights(out / "resumed", out / "unbroken")
+    assert same_weights(out / "fusion resumed", out / "fusion unbroken")
 
 
 @pytest.mark.parametrize("count", [1, 7])
