@@ -1,9 +1,7 @@
 """Whole networks, each written once for both backends."""
 
+from fastfusion.models.bodies import round_up_bodies
 from fastfusion.models.maformer import MAFormer
 from fastfusion.models.ucfformer import UCFFormer
 
-__all__ = [
-    "MAFormer",
-    "UCFFormer",
-]
+__all__ = ["MAFormer", "UCFFormer", "round_up_bodies"]

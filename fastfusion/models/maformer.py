@@ -8,6 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from fastfusion import layouts
+from fastfusion.models.bodies import select_bodies
 from fastfusion.nn import MAA, MAG, ConvNormAct, fold_batch_norms
 from fastfusion.nn.maa import NEGATIVE_SLOPE
 from fastfusion.profiling import annotate
@@ -94,16 +95,29 @@ class MAFormer(nn.Module):
             return x
         return x + self.joint_embedding.repeat(SEGMENT_FRAMES, 1).T[:, None].to(x.dtype)
 
-    def features(self, x: Tensor) -> Tensor:
+    def features(self, x: Tensor, bodies: int | None = None) -> Tensor:
         """[B,C,T,V,P] -> [B,widths[-1]]: the mean over the grid and the persons."""
-        z = self._embed(self._grid(x))
+        grid, selection = self._grid(x), None
+        if bodies is not None and bodies < 0:
+            raise ValueError(f"bodies must be at least 0, not {bodies}")
+        if bodies is not None and bodies + 1 < len(grid) and not x.requires_grad:  # each body has its own dx
+            selection = select_bodies(x, bodies)
+            grid = grid[selection.slots]
+        weights = selection.weights if selection is not None and self.training else None
+        z = self._embed(grid, weights)
         for index, block in enumerate(self.blocks):
             with annotate(f"block {index}"):
-                z = block(z)
-        return z.permute(0, 2, 3, 1).mean((1, 2)).unflatten(0, (x.shape[0], x.shape[4])).mean(1)
+                z = block(z, weights)
+        pooled = z.permute(0, 2, 3, 1).mean((1, 2))
+        if selection is None:
+            by_clip = pooled.unflatten(0, (x.shape[0], x.shape[4])).sum(1)
+        else:
+            by_clip = (selection.counts[:, :, None] * pooled).sum(1)
+        return (by_clip / x.shape[4]).to(z.dtype)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.classifier(self.features(x))
+    def forward(self, x: Tensor, bodies: int | None = None) -> Tensor:
+        """`bodies`, a bound on how many of the B·P bodies are not all zero, skips the others with the same result."""
+        return self.classifier(self.features(x, bodies))
 
     def attention_maps(self, x: Tensor) -> list[Tensor]:
         """Each block's maps as [B,P,H,6,V,6,V]: from (frame, joint) to (frame, joint), in the layout's joint order."""

@@ -170,9 +170,10 @@ def attention_map(
 
 def apply_map(map: Tensor, x: Tensor) -> Tensor:
     """Mix the tokens of every segment of x[B,S,L,C] by map[B,H,L,L]. Returns [B,S,L,H,C]."""
-    check_tensor("x", x := autocast(x), "BSLC")
-    batch, _, tokens, _ = x.shape
-    check_tensor("map", map := autocast(map), (batch, "H", tokens, tokens), like=x, dtype=x.dtype)
+    check_tensor("map", map := autocast(map), "BHLL")
+    batch, _, tokens, _ = map.shape
+    check_tensor("map", map, (batch, "H", tokens, tokens))
+    check_tensor("x", x := autocast(x), (batch, "S", tokens, "C"), like=map, dtype=map.dtype)
     if not runs_fused("apply_map", x, _limit(tokens, prod(x.shape[1:]) * map.shape[1], prod(map.shape[1:]))):
         return plain_apply_map(map, x)
     return _fused_apply(F.pad(map.transpose(1, 2), (0, padded_tokens(tokens) - tokens)), x)

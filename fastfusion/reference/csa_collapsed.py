@@ -51,4 +51,5 @@ def collapsed_csa(
     # Sums and spreads over a group are matrix products: a CPU is slow along an axis of a few channels.
     membership = torch.eye(groups, dtype=dtype, device=x.device).repeat_interleave(c, dim=0)
     logit = terms @ membership + ((a2 * gn_bias).sum(-1) + (a1 * conv3x3_bias).sum())[:, None, None]
-    return (g * (logit.sigmoid() @ membership.T)).permute(0, 3, 1, 2).to(x.dtype)
+    y = (g * (logit.sigmoid() @ membership.T)).permute(0, 3, 1, 2).to(x.dtype)
+    return y if x.stride(1) == 1 else y.contiguous()
