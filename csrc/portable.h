@@ -29,6 +29,22 @@ PORTABLE To same_bits(From from) {
   return to;
 }
 
+// Four floats: one SIMD register on a CPU, and four registers of one thread on a GPU.
+#ifdef __CUDACC__
+struct Four {
+  float v[4];
+
+  PORTABLE float& operator[](int i) { return v[i]; }
+  PORTABLE float operator[](int i) const { return v[i]; }
+  PORTABLE Four operator+(Four b) const { return {v[0] + b[0], v[1] + b[1], v[2] + b[2], v[3] + b[3]}; }
+  PORTABLE Four operator-(Four b) const { return {v[0] - b[0], v[1] - b[1], v[2] - b[2], v[3] - b[3]}; }
+  PORTABLE Four operator*(Four b) const { return {v[0] * b[0], v[1] * b[1], v[2] * b[2], v[3] * b[3]}; }
+  PORTABLE Four operator*(float b) const { return *this * Four{b, b, b, b}; }
+};
+#else
+using Four = float __attribute__((vector_size(16)));
+#endif
+
 // Output types. Both 16-bit ones round to nearest, ties to even, as PyTorch does.
 struct BFloat16 {
   uint16_t bits;

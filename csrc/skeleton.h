@@ -8,13 +8,7 @@
 
 namespace fastfusion {
 
-struct Point {
-  float x, y, z, confidence;
-};
-
-PORTABLE Point difference(const Point& a, const Point& b) {
-  return {a.x - b.x, a.y - b.y, a.z - b.z, (a.confidence + b.confidence) / 2};
-}
+using Point = Four;  // x, y, z, confidence
 
 // A body at a moment that may lie between two stored frames.
 struct Pose {
@@ -80,17 +74,19 @@ class SkeletonClip {
 
   static PORTABLE Point load(const float* row, int joint) {
     const float* value = row + joint * kChannels;
-    return {value[0], value[1], kAxes == 3 ? value[kAxes - 1] : 0, kConfidence ? value[kChannels - 1] : 0};
+    return Point{value[0], value[1], kAxes == 3 ? value[kAxes - 1] : 0, kConfidence ? value[kChannels - 1] : 0};
+  }
+
+  static PORTABLE Point difference(Point a, Point b) {
+    return kConfidence ? (a - b * Point{1, 1, 1, -1}) * Point{1, 1, 1, 0.5f} : a - b;
   }
 
   PORTABLE void find_centre() {
     for (int row = 0; row < bodies_ * clip_.frames; ++row) {
       if (!present(clip_.row(0, row))) continue;
+      const float share = 1.0f / settings_.centre_joints;
       for (int i = 0; i < settings_.centre_joints; ++i) {
-        const Point joint = load(clip_.row(0, row), settings_.centre[i]);
-        centre_.x += joint.x / settings_.centre_joints;
-        centre_.y += joint.y / settings_.centre_joints;
-        centre_.z += joint.z / settings_.centre_joints;
+        centre_ = centre_ + load(clip_.row(0, row), settings_.centre[i]) * Point{share, share, share, 0};
       }
       return;
     }
@@ -98,27 +94,25 @@ class SkeletonClip {
 
   // Mirror, rotation, range and scale make one affine map. Differences take only its linear part.
   PORTABLE void choose_transform() {
-    matrix_ = random_rotation(draws_, Purpose::kAngle, settings_.rotation, settings_.rotation_axes, kAxes == 2);
-    for (int axis = 0; axis < 3 && mirrored_; ++axis) matrix_.m[axis][0] = -matrix_.m[axis][0];
-    float gains[3] = {1, 1, 1};
+    const Matrix turn = random_rotation(draws_, Purpose::kAngle, settings_.rotation, settings_.rotation_axes, kAxes == 2);
+    for (int axis = 0; axis < kAxes; ++axis) columns_[axis] = Point{turn.m[0][axis], turn.m[1][axis], turn.m[2][axis], 0};
+    if (mirrored_) columns_[0] = columns_[0] * -1.0f;
+    Point gains{1, 1, 1, 1};
     if (settings_.unit_range) fit_range(gains);
     const float size = 1 + draws_.within(settings_.scale, Purpose::kScale);
-    for (int axis = 0; axis < 3; ++axis) {
-      for (float& entry : matrix_.m[axis]) entry *= gains[axis] * size;
-      shift_[axis] *= size;
-    }
+    for (Point& column : columns_) column = column * (gains * size);
+    shift_ = shift_ * size;
   }
 
-  PORTABLE void fit_range(float (&gains)[3]) {
+  PORTABLE void fit_range(Point& gains) {
     float low[3] = {INFINITY, INFINITY, INFINITY}, high[3] = {-INFINITY, -INFINITY, -INFINITY};
     for (int row = team_.local_rows().first; row < bodies_ * clip_.frames; row += team_.local_rows().step) {
       if (!present(clip_.row(0, row))) continue;
       for (int joint = team_.lanes().first; joint < joints_; joint += team_.lanes().step) {
         const Point p = placed(load(clip_.row(0, row), joint));
-        const float values[3] = {p.x, p.y, p.z};
         for (int axis = 0; axis < kAxes; ++axis) {
-          low[axis] = lesser(low[axis], values[axis]);
-          high[axis] = greater(high[axis], values[axis]);
+          low[axis] = lesser(low[axis], p[axis]);
+          high[axis] = greater(high[axis], p[axis]);
         }
       }
     }
@@ -173,31 +167,25 @@ class SkeletonClip {
   PORTABLE Point point(const Pose& pose, int joint) const {
     const int source = mirrored_ ? settings_.mirror_order[joint] : joint;
     const Point a = load(pose.before, source), b = load(pose.after, source);
-    const float w = pose.weight;
-    Point p{a.x + w * (b.x - a.x), a.y + w * (b.y - a.y), a.z + w * (b.z - a.z),
-            a.confidence + w * (b.confidence - a.confidence)};
-    if (noise_ > 0) {
-      const int64_t index = 3 * (pose.noise_index + joint);
-      p.x += noise_ * draws_.bell(Purpose::kNoise, index);
-      p.y += noise_ * draws_.bell(Purpose::kNoise, index + 1);
-      if (kAxes == 3) p.z += noise_ * draws_.bell(Purpose::kNoise, index + 2);
-    }
-    return p;
+    const Point p = a + (b - a) * pose.weight;
+    if (noise_ == 0) return p;
+    Point noise{};
+    for (int axis = 0; axis < kAxes; ++axis) noise[axis] = draws_.bell(Purpose::kNoise, 3 * (pose.noise_index + joint) + axis);
+    return p + noise * noise_;
   }
 
   PORTABLE Point bone(const Pose& pose, int joint) const {
     return difference(point(pose, joint), point(pose, settings_.parents[joint]));
   }
 
-  PORTABLE Point transformed(const Point& p) const {
-    return {matrix_.apply(0, p.x, p.y, p.z), matrix_.apply(1, p.x, p.y, p.z), matrix_.apply(2, p.x, p.y, p.z),
-            p.confidence};
+  PORTABLE Point transformed(Point p) const {
+    Point result = columns_[0] * p[0];
+    for (int axis = 1; axis < kAxes; ++axis) result = result + columns_[axis] * p[axis];
+    if (kConfidence) result[3] = p[3];
+    return result;
   }
 
-  PORTABLE Point placed(const Point& p) const {
-    const Point q = transformed({p.x - centre_.x, p.y - centre_.y, p.z - centre_.z, p.confidence});
-    return {q.x + shift_[0], q.y + shift_[1], q.z + shift_[2], q.confidence};
-  }
+  PORTABLE Point placed(Point p) const { return transformed(p - centre_) + shift_; }
 
   template <class Out, class ValueOf>
   PORTABLE void write_row(Out* row, ValueOf value_of) const {
@@ -205,10 +193,8 @@ class SkeletonClip {
     for (int joint = team_.lanes().first; joint < joints_; joint += team_.lanes().step) {
       const Point p = settings_.part_of_joint[joint] == dropped_part_ ? Point{} : value_of(joint);
       Out* out = row + joint * batch_.strides.joint;
-      out[0] = Out(p.x);
-      out[channel] = Out(p.y);
-      if (kAxes == 3) out[2 * channel] = Out(p.z);
-      if (kConfidence) out[kAxes * channel] = Out(p.confidence);
+      for (int axis = 0; axis < kAxes; ++axis) out[axis * channel] = Out(p[axis]);
+      if (kConfidence) out[kAxes * channel] = Out(p[3]);
     }
   }
 
@@ -225,9 +211,7 @@ class SkeletonClip {
   bool mirrored_ = false;
   int dropped_part_ = -1, crop_start_ = 0, crop_frames_ = 0;
   const int* sorted_frames_ = nullptr;
-  Point centre_{};
-  Matrix matrix_;
-  float shift_[3] = {0, 0, 0};
+  Point centre_{}, columns_[kAxes], shift_{};
 };
 
 }  // namespace fastfusion

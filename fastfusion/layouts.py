@@ -94,7 +94,10 @@ class Layout:
             raise ValueError("joints must give one distinct name for each entry of parents")
 
         def numbered(joints: Any) -> tuple[int, ...]:
-            return tuple(names.index(j) if isinstance(j, str) and j in names else j for j in _as_list(joints))
+            for joint in _as_list(joints):
+                if isinstance(joint, str) and joint not in names:
+                    raise ValueError(f"{joint!r} is not among the names under joints")
+            return tuple(names.index(joint) if isinstance(joint, str) else joint for joint in _as_list(joints))
 
         return cls(
             name=str(table.get("name", "custom")),

@@ -40,7 +40,7 @@ def test_a_toml_file_may_use_names_or_numbers(tmp_path):
     ("old", "new", "message"),
     [
         ("0, 0]", "0, 5]", "parents names joint 5, but the joints are 0 to 4"),
-        ('centre = "hip"', 'centre = "hips"', "centre names joint 'hips'"),
+        ('centre = "hip"', 'centre = "hips"', "'hips' is not among the names"),
         ("centre", "center", "unknown key 'center'"),
         ("left_leg = [3]", "left_leg = [2]", "joint 2 must be in exactly one part"),
         ("left_leg", "leg", "parts must be a table"),

@@ -28,12 +28,14 @@ def inspect(
 ) -> None:
     """Show what a dataset holds: clips, classes, splits, lengths, anomalies and copies between the splits."""
     from fastfusion import data
+    from fastfusion.data.progress import reading_bar
     from fastfusion.data.summary import summarise
 
     table = parse_overrides(text.strip().removeprefix("data.").removeprefix("input.") for text in overrides or ())
     sampling_keys = [field.name for field in dataclasses.fields(data.Sampling) if field.name in table]
     sampling = build(data.Sampling, {key: table.pop(key) for key in sampling_keys})
-    dataset = data.load(path, build(data.LoadOptions, table))
+    with reading_bar() as progress:
+        dataset = data.load(path, build(data.LoadOptions, table), progress=progress)
     summary = summarise(dataset)
     if draw:
         from fastfusion.data.drawing import draw_clip

@@ -22,6 +22,8 @@ from fastfusion.data.sources import Video, blaming
 from fastfusion.data.store import StoreWriter
 from fastfusion.errors import InputError
 
+Progress = Callable[[int, int], None]
+
 _CLIPS_IN_FLIGHT = 512
 _ANOMALY_NOTES = {
     "missing_joints": "{:,} missing joint positions were interpolated.",
@@ -94,6 +96,7 @@ def assemble(
     options: LoadOptions,
     clip_format: ClipFormat | None = None,
     folder: Path | None = None,
+    progress: Progress | None = None,
 ) -> Dataset:
     """Reads every clip. Clips that the catalogue gives no split are all put in "train"."""
     modalities = _modalities(origin, catalogue, options, clip_format)
@@ -111,7 +114,9 @@ def assemble(
             return type(error)(str(error))  # without its traceback, which holds the file's contents
 
     kept, digests, damaged = [], [], {}
-    for entry, clip in zip(entries, _map(read, entries, catalogue.parallel), strict=True):
+    for done, (entry, clip) in enumerate(zip(entries, _map(read, entries, catalogue.parallel), strict=True), 1):
+        if progress:
+            progress(done, len(entries))
         if isinstance(clip, NoBodyError) and catalogue.skips_empty:
             anomalies["clips_without_a_body"] += 1
         elif isinstance(clip, InputError):
@@ -166,9 +171,12 @@ def _map(
 def _describe(clips: Clips) -> list[str]:
     """What was inferred, so that the user can object."""
     found = clips.format
-    if found.layout is None or clips.skeleton is None:
-        return []
-    notes = [f"Read as layout {found.layout.name}, channels {found.channels}, up to {found.persons} per frame."]
+    notes = [f"Inertial data is read as {found.inertial_channels} channels."] if found.inertial_channels else []
+    if found.layout is None:
+        return notes
+    notes.append(
+        f"Skeletons are read as layout {found.layout.name}, channels {found.channels}, persons {found.persons}."
+    )
     if found.layout.name == "mediapipe33" and found.y_down and not found.image_size:
         notes.append("If x and y are shares of the image's sides, data.image_size restores the body's proportions.")
     return notes

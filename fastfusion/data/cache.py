@@ -41,37 +41,59 @@ def _hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def cached(identity: object, files: list[str], build: Callable[[Path], tuple[Dataset, Stamps]]) -> Dataset:
-    """The dataset with this JSON-able identity, built from these files.
+def cached(
+    origin: Path, settings: object, files: list[str], build: Callable[[Path | None], tuple[Dataset, Stamps]]
+) -> Dataset:
+    """The dataset at `origin`, as read from `files` with these JSON-able settings.
 
-    `build` writes its stores into the folder that it is given. It also returns the stamps of any other files that
-    it used, taken before it read them.
+    `build` writes its stores into the folder that it is given, or else into memory. It also returns the stamps of
+    any other files that it used, taken before it read them.
     """
     root = cache_folder() / "clips"
-    folder, state = root / _hash([VERSION, identity]), _hash(stamps_of(files))
-    draft = folder.with_suffix(".partial")
+    folder, state = root / _hash([VERSION, str(origin), settings]), _hash(stamps_of(files))
     try:
-        root.mkdir(parents=True, exist_ok=True)
+        root.mkdir(0o700, parents=True, exist_ok=True)
         # Readers lock too, so that none sees half of an old entry and half of its replacement.
-        with filelock.FileLock(folder.with_suffix(".lock")):
-            with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-                return _open(folder, state)
-            # Processes that have the old files mapped keep them until they end.
-            for stale in (folder, draft):
-                shutil.rmtree(stale, ignore_errors=True)
-            draft.mkdir()
-            try:
-                dataset, dependencies = build(draft)
-                _save(draft, dataset, state, dependencies)
-                draft.rename(folder)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
-            return dataset
+        lock = _lock(folder).acquire()
     except OSError as error:
-        raise InputError(
-            f"{root}: the cache cannot be written ({error.strerror}). "
-            "Point FASTFUSION_CACHE at another folder, or set data.cache to false"
-        ) from error
+        dataset, _ = build(None)
+        dataset.notes.append(f"The clips are held in memory, as the cache {root} cannot be used: {error.strerror}.")
+        return dataset
+    with lock:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+            return _open(folder, state)
+        _remove_orphans(root)
+        draft = folder.with_suffix(".partial")
+        # Processes that have the old files mapped keep them until they end.
+        for stale in (folder, draft):
+            shutil.rmtree(stale, ignore_errors=True)
+        try:
+            draft.mkdir()
+            (draft / "origin").write_bytes(bytes(origin))
+            dataset, dependencies = build(draft)
+            _save(draft, dataset, state, dependencies)
+            draft.rename(folder)
+            return dataset
+        except OSError as error:
+            raise InputError(
+                f"{root}: the cache cannot be written ({error.strerror}). "
+                "Point FASTFUSION_CACHE at another folder, or set data.cache to false"
+            ) from error
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _lock(entry: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(entry.with_suffix(".lock"))
+
+
+def _remove_orphans(root: Path) -> None:
+    """Deletes the entries of datasets that no longer exist, unless another process is using them."""
+    for record in root.glob("*/origin"):
+        with contextlib.suppress(OSError):
+            if not Path(os.fsdecode(record.read_bytes())).exists():
+                with _lock(record.parent).acquire(timeout=0):
+                    shutil.rmtree(record.parent)
 
 
 def _save(folder: Path, dataset: Dataset, state: str, dependencies: Stamps) -> None:

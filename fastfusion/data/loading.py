@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastfusion.data.assembly import assemble
+from fastfusion.data.assembly import Progress, assemble
 from fastfusion.data.cache import Stamps, cache_folder, cached, stamps_of
 from fastfusion.data.clip_format import ClipFormat
 from fastfusion.data.dataset import Dataset
@@ -22,7 +22,12 @@ _APPLIED_AFTER_READING = ("test_share", "split_seed", "cache")
 
 
 def load(
-    path: str | os.PathLike[str], options: LoadOptions | None = None, *, format: ClipFormat | None = None, **more: Any
+    path: str | os.PathLike[str],
+    options: LoadOptions | None = None,
+    *,
+    format: ClipFormat | None = None,
+    progress: Progress | None = None,
+    **more: Any,
 ) -> Dataset:
     """Reads a dataset, whose kind is recognised from its contents.
 
@@ -30,6 +35,7 @@ def load(
         path: a folder, an archive, a manifest CSV, a CTR-GCN .npz or a pyskl .pkl.
         options: or give the fields of `LoadOptions` as keywords.
         format: that of a trained model, to which the clips must conform. By default it comes from the data.
+        progress: called with the clips read so far and their total, unless the cache has them.
 
     Raises:
         InputError: naming every damaged file, or whatever else is wrong.
@@ -47,17 +53,16 @@ def load(
             open_files.callback(close_archives)
             catalogue = list_clips(path, files, options.split, reader, open_files)
             dependencies = stamps_of(catalogue.dependencies)
-            return assemble(path, catalogue, options, format, folder), dependencies
+            return assemble(path, catalogue, options, format, folder, progress), dependencies
 
     if options.cache:
         fields = [field.name for field in dataclasses.fields(LoadOptions) if field.name not in _APPLIED_AFTER_READING]
         identity = [
-            str(path),
             [getattr(options, name) for name in fields],
             layout and layout.to_dict(),
             format and format.to_dict(),
         ]
-        dataset = cached(identity, [*files, *map(str, ntu.lists_beside(path))], build)
+        dataset = cached(path, identity, [*files, *map(str, ntu.lists_beside(path))], build)
     else:
         dataset, _ = build(None)
     return dataset if dataset.split_given else _with_test_split(dataset, options)

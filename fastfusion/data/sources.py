@@ -167,9 +167,9 @@ def _archive(path: Path) -> zipfile.ZipFile | dict[str, bytes]:
 
 @functools.lru_cache(maxsize=64)
 def _open_archive(path: Path, _stamp: str, _process: int) -> zipfile.ZipFile | dict[str, bytes]:
-    with blaming(path, ValueError, what="the archive cannot be read"):
+    with blaming(path, ValueError, what="the archive cannot be read; try unpacking it"):
         if path.suffix.lower() in (".zip", ".npz"):
-            return zipfile.ZipFile(path)
+            return zipfile.ZipFile(path, metadata_encoding="utf-8")  # macOS does not mark its names as UTF-8
         contents, total = {}, 0
         with tarfile.open(path) as archive:
             for member in archive:

@@ -20,7 +20,8 @@ def hold_out(
         held = _choose(labels, _groups(subjects, recordings), share, random, stratified=False)
         if held.any():
             names = np.unique(subjects[held]).tolist()
-            return held, f"{len(names)} of {len(np.unique(subjects))} subjects are held out whole ({', '.join(names)})"
+            listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
+            return held, f"{len(names)} of {len(np.unique(subjects))} subjects are held out whole ({listed})"
         reason = "no subject can be held out without losing a class"
     held = _choose(labels, _groups(recordings, digests), share, random, stratified=True)
     if not held.any():
@@ -62,4 +63,6 @@ def _choose(
             left[classes] -= counts
             wanted[classes] -= counts
             taken += 1
+            if stratified and wanted.max() <= 0:
+                break
     return held

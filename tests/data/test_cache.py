@@ -2,6 +2,7 @@ import errno
 import multiprocessing
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -126,3 +127,26 @@ def test_a_full_disk_is_reported_and_cleaned_up(clips, builds, monkeypatch):
     with pytest.raises(InputError, match=r"No space left.*FASTFUSION_CACHE"):
         data.load(clips)
     assert not any(path.is_dir() for path in data.cache_folder().glob("clips/*"))
+
+
+def test_without_a_usable_cache_folder_the_clips_are_read_into_memory(tmp_path, clips, monkeypatch):
+    monkeypatch.setenv("FASTFUSION_CACHE", str(write(tmp_path / "a file", "")))
+    dataset = data.load(clips)
+    assert len(dataset) == 10 and "held in memory" in dataset.notes[-1]
+
+
+def test_entries_of_deleted_datasets_are_removed(tmp_path, clips, builds):
+    data.load(class_folders(tmp_path / "kept"))
+    data.load(clips)
+    data.load(clips.rename(tmp_path / "moved"))
+    assert sorted(Path(file.read_text()).name for file in data.cache_folder().glob("clips/*/origin")) == [
+        "kept",
+        "moved",
+    ]
+
+
+def test_progress_is_reported_only_while_parsing(clips, builds):
+    reports = []
+    for _ in range(2):
+        data.load(clips, progress=lambda *report: reports.append(report))
+    assert reports == [(done, 10) for done in range(1, 11)]

@@ -93,7 +93,9 @@ def modality_by_name(source: Source, name: str) -> str | None:
     for word in reversed(table.words(name)):
         for modality in ("skeleton", "inertial"):
             if MODALITY_WORDS[modality].fullmatch(word):
-                return modality
+                # "sensor2" may be a camera, and an array's shape is quick to check.
+                doubtful = modality == "inertial" and source.suffix == ".npy"
+                return (doubtful and modality_by_contents(source)) or modality
     return None
 
 

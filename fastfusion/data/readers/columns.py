@@ -42,7 +42,8 @@ def sort_columns(table: Table) -> Columns:
         if role == "index" and any(table.texts(column)):
             _check_index(table, column)
         if role is None:
-            features.append(column)
+            if not (table.header and table.holds_words(column)):
+                features.append(column)
         elif role not in roles or (role == "track" and words((table.header or [])[roles[role]]) == ["id"]):
             roles[role] = column
     return Columns(roles, features)

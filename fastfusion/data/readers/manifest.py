@@ -116,9 +116,10 @@ class _Manifest:
         start, end = (self.table.number(row, column) for column in columns)
         if np.isnan(start) and np.isnan(end):
             return None
-        start, end = 0 if np.isnan(start) else start, np.inf if np.isnan(end) else end
-        if not 0 <= start < end:
-            raise self.table.error(row, columns[1], f"the span from {start:g} to {end:g} is empty or negative")
+        if not 0 <= start < end < np.inf:
+            raise self.table.error(
+                row, columns[1], f"the span from {start:g} to {end:g} is incomplete, empty or negative"
+            )
         name = re.sub(r"[\W_]", "", self.header[columns[0]].lower()).removeprefix("start")
         if name not in ("", "frame", "frames", "time", "times", "s", "sec", "seconds"):
             raise InputError(f"{self.source}: the column {self.header[columns[0]]} must be in frames or in seconds")
@@ -178,7 +179,7 @@ def catalogue(source: Source, reader: FileReader, archived: Collection[Source] =
         for row, span in zip(group, group_spans, strict=True):
             entries.append(
                 Entry(
-                    name if span is None else f"{name}[{span.start:g}:{span.end:g}]",
+                    name if span is None else f"{name}[{span.start:.12g}:{span.end:.12g}]",
                     str(labels[row]),
                     dict(shared).keys(),
                     functools.partial(_read, read_whole, shared, span),

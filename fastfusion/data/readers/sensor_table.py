@@ -107,12 +107,12 @@ def _resample(signal: Signal, start: float, grid: np.ndarray, rate: float) -> np
 
     assert signal.times is not None
     channels = []
-    for values in signal.values.T:
+    for channel, values in enumerate(signal.values.T, 1):
         # Loggers that put all sensors in one file leave the other sensors' cells empty.
         known = np.isfinite(values)
-        times, moment = np.unique(signal.times[known] - start, return_inverse=True)
+        times, moment = np.unique(np.round(signal.times[known] - start, 6), return_inverse=True)
         if not len(times):
-            raise InputError(f"{signal.origin}: a sensor column has no values")
+            raise InputError(f"{signal.origin}: sensor channel {channel} has no values")
         if 4 * len(times) < len(moment):
             raise InputError(f"{signal.origin}: most rows repeat a time, so the clock is too coarse to resample by")
         means = np.bincount(moment, values[known]) / np.bincount(moment)

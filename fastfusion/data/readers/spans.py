@@ -28,7 +28,7 @@ class Span:
     @staticmethod
     def of_one_recording(spans: list["Span | None"]) -> list["Span | None"]:
         """Settles together what no span can alone: one fraction shows that all are in seconds."""
-        bounds = [bound for span in spans if span for bound in (span.start, span.end) if bound < math.inf]
+        bounds = [bound for span in spans if span for bound in (span.start, span.end)]
         unit = "seconds" if any(bound % 1 for bound in bounds) else ""
         return [span and dataclasses.replace(span, unit=span.unit or unit, last_end=max(bounds)) for span in spans]
 
@@ -72,7 +72,7 @@ class Span:
         step = positions[-1] - positions[-2] if len(positions) > 1 else 0
         first, last = np.searchsorted(positions, [self.start - 1e-6, self.end - 1e-6])
         # People round an end up, so one frame or second too many is accepted.
-        if first == last or (positions[-1] + step + 1 < self.end < math.inf):
+        if first == last or self.end > positions[-1] + step + 1:
             raise InputError(
                 f"{where} runs from {positions[0]:g} to {positions[-1]:g} {self.unit or 'frames'}, "
                 f"so it does not hold the span from {self.start:g} to {self.end:g}"

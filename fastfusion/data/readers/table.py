@@ -45,13 +45,17 @@ class Table:
     @property
     def is_numeric(self) -> bool:
         """Whether it holds measurements, rather than a list of files."""
-        return (
-            not any(re.search(r"\.[a-z][a-z0-9]+$", cell.strip(), re.IGNORECASE) for cell in self.rows[0])
-            or self.width > 24
-        )
+        suffixed = any(re.search(r"\.[a-z]{2}[a-z0-9]+$", cell.strip(), re.IGNORECASE) for cell in self.rows[-1])
+        return self.width > 24 or not suffixed
 
     def texts(self, column: int) -> list[str]:
         return [row[column].strip() for row in self.rows]
+
+    def holds_words(self, column: int) -> bool:
+        """Whether a column has remarks, and nothing that might be a measurement."""
+        cells = (text for row in self.rows if (text := row[column].strip()).lower() not in _NO_VALUE)
+        first = next(cells, "0")
+        return all(text[0].isalpha() and not _NUMBER.fullmatch(text) for text in itertools.chain([first], cells))
 
     def numbers(self, columns: Sequence[int]) -> np.ndarray:
         """float64 [rows, columns], with NaN for cells that hold no value."""
@@ -110,7 +114,7 @@ def _is_header(row: list[str]) -> bool:
     counted = len(numbers) > 2 and any(
         numbers == [str(n) for n in range(first, first + len(numbers))] for first in (0, 1)
     )
-    return counted or 2 * len(numbers) < len(cells)
+    return counted or 2 * sum(any(map(str.isalpha, cell)) for cell in cells if cell not in numbers) > len(cells)
 
 
 def _is_title(row: list[str], width: int) -> bool:
@@ -154,7 +158,7 @@ def read_table(source: Source) -> Table:
     for row, line in zip(rows[first:], lines[first:], strict=True):
         if len(row) < width or any(map(str.strip, row[width:])):
             raise InputError(
-                f"{source}: line {line} has {len(row)} fields, but line {lines[first]} has {width}. "
+                f"{source}: line {line} is {len(row)} wide, but line {lines[first]} has {width} fields. "
                 "Is the file cut short, or is there a title or a note beside the table?"
             )
     first += bool(header)

@@ -133,6 +133,7 @@ def test_a_recording_stays_on_one_side(sessions, seed):
         ("a,0.csv,2,5,train", "could be frames or seconds"),
         ("a,0.npy,2,4.5,train", "has no time column"),
         ("a,0.npy,90,120,train", "does not hold the span from 90 to 120"),
+        ("a,0.npy,,20,train", "incomplete"),
         ("a,0.npy,20,20,train", "empty or negative"),
         ("a,0.npy,0,20,train\nb,./0.npy,20,40,test", "from one recording, which would leak"),
     ],

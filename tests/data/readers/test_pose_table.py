@@ -71,8 +71,8 @@ def test_an_index_is_not_mistaken_for_another_layouts_column(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (NAMED[:-60], r"line 10 has \d+ fields, but line 1 has 51"),
-        (NAMED + "Total,1\n", "line 11 has 2 fields"),
+        (NAMED[:-60], r"line 10 is \d+ wide, but line 1 has 51"),
+        (NAMED + "Total,1\n", "line 11 is 2 wide"),
         ("Recorded on, Monday\n" + NAMED, "title"),
         (NAMED + NAMED, "line 11, column x0: 'x0' is not a number"),
         ("oops" + PLAIN, "line 1, column 1: 'oops.*' is not a number"),

@@ -24,9 +24,12 @@ FORMS = {
     "unnamed time": csv_text(np.c_[TIMES, SAMPLES]),
     "reversed columns": FRAME.iloc[:, ::-1].to_csv(index=False),
     "initials": csv_text(SAMPLES[:, ::-1], ["gz", "gy", "gx", "az", "ay", "ax"]),
-    "units and a label": FRAME.add_suffix(" (m/s^2)").assign(activity="walk", subject=3).to_csv(index=False),
+    "units and a label": FRAME.add_suffix(" (m/s^2)")
+    .assign(activity="walk", subject=3, remarks="ok")
+    .to_csv(index=False),
     "seconds": FRAME.assign(t=TIMES).to_csv(index=False),
     "milliseconds": FRAME.assign(timestamp=1_700_000_000_000 + 20 * np.arange(20)).to_csv(index=False),
+    "seconds since 1970": FRAME.assign(timestamp=1.7e9 + TIMES).to_csv(index=False),
     "nanoseconds": FRAME.assign(time=1_700_000_000 * 10**9 + 20_000_000 * np.arange(20)).to_csv(index=False),
     "named unit": FRAME.assign(**{"Time (us)": 20_000 * np.arange(20)}).to_csv(index=False),
     "dates": FRAME.assign(time=[f"2024-03-01T10:00:{t:06.3f}Z" for t in TIMES]).to_csv(index=False),
@@ -37,7 +40,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_saved_form_gives_the_same_samples(tmp_path, form):
-    np.testing.assert_allclose(read(write(tmp_path / "a.csv", FORMS[form])), SAMPLES, atol=1e-4)
+    np.testing.assert_allclose(read(write(tmp_path / "a.csv", FORMS[form])), SAMPLES, atol=1e-6)
 
 
 def phone_log(path, start, rate, wave):
