@@ -16,6 +16,7 @@ import ninja
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 # Without fused multiply-add, CPUs and GPUs round alike.
 CXX_FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall", "-Wextra"]
@@ -67,7 +68,9 @@ class NinjaBuild(build_ext):
                 source = str(Path("csrc", name).resolve())
                 objects += writer.build(f"{name}.o", "compile", source, variables={"compiler": compiler})
             writer.build(str(target), "link", objects)
-        subprocess.run([shutil.which("ninja", path=ninja.BIN_DIR) or "ninja", "-C", folder], check=True)
+        if subprocess.run([shutil.which("ninja", path=ninja.BIN_DIR) or "ninja", "-C", folder]).returncode:
+            advice = "; if nvcc is the cause, FASTFUSION_CUDA=0 builds without it" if nvcc else ""
+            raise CompileError(f"the extension did not compile{advice}")
 
 
 setup(

@@ -112,7 +112,7 @@ def _gpu_sampler() -> Iterator[Row]:
     step = functools.partial(torch.cuda._sleep, 20_000_000)
     on_host = data.SkeletonSampler(clips, _NTU_SAMPLING, device="cuda", dtype=torch.bfloat16, resident=False)
     order = np.random.default_rng(0).integers(4000, size=32)
-    works = {
+    works: dict[str, Callable[[], object]] = {
         "the step alone": step,
         OURS: lambda: (sampler(order, (0, 1, 2)), step()),
         "fastfusion from host memory": lambda: (on_host(order, (0, 1, 2)), step()),

@@ -1,7 +1,11 @@
 """Readers for skeleton and inertial data, and samplers that turn it into batches."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
+
+if not find_spec("fastfusion.data._native"):
+    raise ImportError("fastfusion's extension is not built for this Python: run `python setup.py build_ext --inplace`")
 
 from fastfusion.data.cache import cache_folder
 from fastfusion.data.clip_format import ClipFormat

@@ -171,7 +171,8 @@ def _map(
 def _describe(clips: Clips) -> list[str]:
     """What was inferred, so that the user can object."""
     found = clips.format
-    notes = [f"Inertial data is read as {found.inertial_channels} channels."] if found.inertial_channels else []
+    sensors = f"{found.inertial_channels} channels" + f" ({', '.join(found.sensors)})" * bool(found.sensors)
+    notes = [f"Inertial data is read as {sensors}."] if found.inertial_channels else []
     if found.layout is None:
         return notes
     notes.append(

@@ -1,5 +1,6 @@
 """From a raw recording to a stored clip. Training and prediction both come through here."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -12,6 +13,7 @@ from fastfusion.layouts import Layout
 
 BODY_SIZE = 0.5  # the RMS distance of a standing adult's joints from their mean, in metres
 _LARGEST_VALUE = 1e9
+_STANDARD_SENSOR = re.compile("(acc|gyro|mag) [xyz]")
 
 
 def fit_skeleton(recording: Recording, clip_format: ClipFormat) -> Recording:
@@ -79,12 +81,23 @@ def _fill(poses: np.ndarray, body: Body, extra_frames: np.ndarray, layout: Layou
         poses[frames, joint, : body.axes] = poses[frames][:, stand_ins, : body.axes].mean(1)
 
 
+def fit_inertial(recording: Recording, clip_format: ClipFormat) -> np.ndarray:
+    """A copy [T,C], with named channels in the format's order. Refuses a recording of other sensors."""
+    samples, held, wanted = recording.values[0, :, 0], recording.sensors, clip_format.sensors
+    if held and set(held) == set(wanted):
+        return samples[:, [held.index(name) for name in wanted]]
+    if held and wanted and all(_STANDARD_SENSOR.fullmatch(name) for name in held + wanted):
+        raise InputError(f"{recording.origin}: has the channels {', '.join(held)}, but {', '.join(wanted)} are needed")
+    if (channels := samples.shape[1]) != clip_format.inertial_channels:
+        raise InputError(
+            f"{recording.origin}: has {channels} sensor channels, but {clip_format.inertial_channels} are needed"
+        )
+    return samples.copy()
+
+
 def clean_inertial(recording: Recording, clip_format: ClipFormat, anomalies: Counter[str]) -> np.ndarray:
     """float32 [1,T,1,C], with missing samples interpolated."""
-    channels, wanted = recording.values.shape[-1], clip_format.inertial_channels
-    if channels != wanted:
-        raise InputError(f"{recording.origin}: has {channels} sensor channels, but {wanted} are needed")
-    samples = recording.values[0, :, 0].copy()
+    samples = fit_inertial(recording, clip_format)
     known = np.isfinite(samples)
     for channel in np.flatnonzero(~known.all(0)):
         rows = np.flatnonzero(known[:, channel])

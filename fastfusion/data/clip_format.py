@@ -21,6 +21,7 @@ class ClipFormat:
         rescale: whether each clip is scaled to a standard body size, whatever its unit.
         inertial_channels: 0 without inertial data.
         inertial_rate: samples per second, to which sensor files with a time column are resampled.
+        sensors: the inertial channels' names, if the files had any. Arrays must come in this order.
     """
 
     layout: Layout | None = None
@@ -32,6 +33,7 @@ class ClipFormat:
     rescale: bool = False
     inertial_channels: int = 0
     inertial_rate: float = 50.0
+    sensors: tuple[str, ...] = ()
 
     @property
     def axes(self) -> int:
@@ -42,6 +44,7 @@ class ClipFormat:
         return dataclasses.asdict(self) | {
             "layout": self.layout and self.layout.to_dict(),
             "image_size": self.image_size and list(self.image_size),
+            "sensors": list(self.sensors),
         }
 
     @classmethod
@@ -51,4 +54,5 @@ class ClipFormat:
             plain,
             layout=Layout.from_dict(fields["layout"]) if plain.layout else None,
             image_size=plain.image_size and tuple(plain.image_size),
+            sensors=tuple(plain.sensors),
         )

@@ -31,8 +31,10 @@ def settle_format(
     if catalogue.format is None:
         if skeletons := list(_sample(catalogue, "skeleton", modalities)):
             found = _skeleton_format(origin, skeletons, layout, catalogue.persons, options)
-        if sensors := [sensor.values.shape[-1] for sensor in _sample(catalogue, "inertial", modalities)]:
-            found = dataclasses.replace(found, inertial_channels=statistics.mode(sensors))
+        if signals := list(_sample(catalogue, "inertial", modalities)):
+            width = statistics.mode(signal.values.shape[-1] for signal in signals)
+            names = statistics.mode([signal.sensors for signal in signals if len(signal.sensors) == width] or [()])
+            found = dataclasses.replace(found, inertial_channels=width, sensors=names)
     return dataclasses.replace(
         found,
         layout=(layout or found.layout) if "skeleton" in modalities else None,

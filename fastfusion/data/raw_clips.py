@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from fastfusion.data.assembly import ClipsBuilder
 from fastfusion.data.bodies import find_bodies
 from fastfusion.data.catalogue import Catalogue, Entry
-from fastfusion.data.cleaning import fit_skeleton
+from fastfusion.data.cleaning import fit_inertial, fit_skeleton
 from fastfusion.data.clip_format import ClipFormat
 from fastfusion.data.dataset import Clips
 from fastfusion.data.inference import settle_format
@@ -26,6 +27,8 @@ from fastfusion.errors import InputError
 File = str | os.PathLike[str]
 Part = File | Sequence[File] | np.ndarray
 
+_FRAMES_APART = 150  # longer than a window of most actions
+
 
 def read_skeleton(path: File, layout: str | None = None) -> np.ndarray:
     """One file as float32 [P,T,V,C], with its coordinates as recorded and NaN for empty cells.
@@ -37,17 +40,20 @@ def read_skeleton(path: File, layout: str | None = None) -> np.ndarray:
     if recording.tracks is None:
         return recording.values if recording.values.flags.writeable else recording.values.copy()
     channels = recording.channels or "xyzc"[: recording.values.shape[-1]]
-    return _actors(recording.with_channels(channels), ClipFormat(persons=MAX_PERSONS))
+    return _untangled(recording.with_channels(channels), ClipFormat.min_confidence)
 
 
 def read_recording(path: File | Sequence[File], format: ClipFormat, modality: str = "skeleton") -> np.ndarray:
-    """A long recording, raw: [P,T,V,C], or [T,C] of inertial data. Slices of it along T suit `read_clips`."""
+    """A long recording, raw: [P,T,V,C], or [T,C] of inertial data. Slices of it along T suit `read_clips`.
+
+    Bystanders are kept, so that each slice is searched for its own actors, as the spans of a manifest are.
+    """
     check_choice("modality", modality, ("skeleton", "inertial"))
     recording = getattr(FileReader.of(format).clip({modality: _sources(path)}, [modality]), modality)
     if modality == "inertial":
-        return np.array(recording.values[0, :, 0])
+        return fit_inertial(recording, format)
     recording = fit_skeleton(recording, format)
-    return np.array(recording.values) if recording.tracks is None else _actors(recording, format)
+    return np.array(recording.values) if recording.tracks is None else _untangled(recording, format.min_confidence)
 
 
 def read_clips(clips: Iterable[Mapping[str, Part] | Part], format: ClipFormat | None = None, **options: Any) -> Clips:
@@ -104,12 +110,17 @@ def _read(
     return clip
 
 
-def _actors(recording: Recording, clip_format: ClipFormat) -> np.ndarray:
-    """Gives each track a place of its own, with zeros where it is not seen."""
-    bodies, _ = find_bodies(recording, clip_format.min_confidence, clip_format.persons)
-    shape = (len(bodies), *recording.values.shape[1:])
+def _untangled(recording: Recording, min_confidence: float) -> np.ndarray:
+    """Gives each track a place of its own, most prominent first, with zeros where it is not seen.
+
+    In a long recording, tracks that are far apart in time share a place once all are taken.
+    """
+    bodies, _ = find_bodies(recording, min_confidence, sys.maxsize)
+    shape = (min(len(bodies), MAX_PERSONS), *recording.values.shape[1:])
     check_shape(recording.origin, shape)
-    values = np.zeros(shape, np.float32)
-    for place, body in enumerate(bodies):
-        values[place, body.frames] = body.poses
+    values, taken = np.zeros(shape, np.float32), np.zeros(shape[:2], bool)
+    for rank, body in enumerate(bodies):
+        around = slice(max(body.frames[0] - _FRAMES_APART, 0), body.frames[-1] + _FRAMES_APART)
+        for place in [rank] if rank < MAX_PERSONS else np.flatnonzero(~taken[:, around].any(1))[:1]:
+            values[place, body.frames], taken[place, body.frames] = body.poses, True
     return values

@@ -30,7 +30,7 @@ def list_clips(
     if listing := _find_manifest(path, loose):
         return _from_file(listing, split, reader, open_files)
     # An archive beside a user's own class folders is a backup, not more clips.
-    own = any("/" in name and source.suffix in SUFFIXES for name, source in loose.items())
+    own = len({source.folder for name, source in loose.items() if "/" in name and source.suffix in SUFFIXES}) > 1
     own = own and not any(matching(loose.values(), module.PATTERN) for module in _BENCHMARKS.values())
     packed = [source for name, source in loose.items() if "/" not in name and source.suffix in _PACKED_SUFFIXES]
     archived = [] if own else members(archives)

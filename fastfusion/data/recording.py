@@ -25,6 +25,7 @@ class Recording:
         frame_numbers: the file's own numbers for its frames [T], where they are not 0, 1, 2...
         tracks: [P,T], for files in which a body's place changes between frames: which track each pose belongs to.
         rows_uncertain: whether the file has empty rows that may or may not have been counted as frames.
+        sensors: the names of inertial channels, where the files say.
     """
 
     origin: str
@@ -34,6 +35,7 @@ class Recording:
     frame_numbers: np.ndarray | None = None
     tracks: np.ndarray | None = None
     rows_uncertain: bool = False
+    sensors: tuple[str, ...] = ()
 
     @property
     def frames(self) -> int:
@@ -45,6 +47,7 @@ class Recording:
             self.values[:, start:end],
             self.channels,
             tracks=None if self.tracks is None else self.tracks[:, start:end],
+            sensors=self.sensors,
         )
 
     def with_channels(self, wanted: str) -> "Recording":

@@ -139,6 +139,8 @@ def files_under(path: Path, skip: Path | None = None) -> list[str]:
             return
         with blaming(folder), os.scandir(folder) as listing:
             entries = [entry for entry in listing if not _is_clutter(entry.name)]
+        if ancestors and any(entry.name in ("recipe.toml", "series.json") for entry in entries):
+            return  # a run folder, written beside the classes
         for entry in entries:
             if entry.is_dir():
                 visit(entry.path, ancestors | {real})

@@ -67,7 +67,7 @@ class FileReader:
 
 def _signal(source: Source) -> Signal:
     if source.suffix in table.SUFFIXES:
-        return read_signal(table.read_table(source))
+        return read_signal(table.read_table(source), source.stem)
     if source.suffix == ".mat":
         recording = utd_mhad.read_inertial(source)
     elif source.suffix == ".npy":

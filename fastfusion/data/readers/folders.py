@@ -1,6 +1,7 @@
 """A user's clips in class folders: `<class>/<clip>`, optionally under `train/` and `test/`."""
 
 import functools
+import itertools
 import re
 import statistics
 import unicodedata
@@ -15,17 +16,19 @@ from fastfusion.data.readers.clip_files import (
     modality_by_contents,
     modality_by_name,
 )
+from fastfusion.data.readers.sensor_table import SENSOR_WORD
 from fastfusion.data.readers.sides import SIDE_NAMES, describe_sides
 from fastfusion.data.sources import Source
 from fastfusion.errors import InputError
 
-_MODALITY_WORD = re.compile(
-    rf"(?<![^\W\d_])({'|'.join(word.pattern for word in MODALITY_WORDS.values())})(?![^\W\d_])", re.IGNORECASE
-)
+_WORDS = "|".join(word.pattern for word in MODALITY_WORDS.values())
+# A whole word, which may follow another in camelCase.
+_MODALITY_WORD = re.compile(rf"(?:(?<![^\W\d_])|(?<=[a-z])(?=[A-Z]))(?i:{_WORDS})(?![^\W\d_])")
 _SUBJECT = re.compile(r"(?<![a-z])(?:subject|subj|participant)[-_ ]?0*([0-9]+)", re.IGNORECASE)
 _PAPERWORK = re.compile(r"readme|licen[cs]e|notes?|metadata|annotations?", re.IGNORECASE)
 
 Parts = tuple[str, ...]
+Clips = dict[tuple[str | None, str, str], dict[str, list[Source]]]  # by side, class and name; then by modality
 
 
 def _parts(files: Mapping[str, Source]) -> dict[Parts, Source]:
@@ -52,6 +55,14 @@ def _unnamed_modalities(sources: list[Source]) -> dict[str, str]:
     return {suffix: statistics.mode([*filter(None, sample)] or ["skeleton"]) for suffix, sample in samples.items()}
 
 
+def _without_other_sensors(clips: Clips) -> Clips:
+    """Phone apps save a folder for each recording, where Gravity.csv and the like lie beside Accelerometer.csv."""
+    signals = [source for files in clips.values() for source in files.get("inertial", ())]
+    recordings = {source.folder for source in signals if SENSOR_WORD.fullmatch(source.stem)}
+    others = {s for s in signals if s.folder in recordings and s.stem.isalpha() and not SENSOR_WORD.fullmatch(s.stem)}
+    return {key: files for key, files in clips.items() if not others.issuperset(itertools.chain(*files.values()))}
+
+
 def catalogue(origin: object, files: Mapping[str, Source], reader: FileReader) -> Catalogue:
     """`files` maps paths relative to the dataset's folder to their sources."""
     paths = _parts(files)
@@ -72,11 +83,12 @@ def catalogue(origin: object, files: Mapping[str, Source], reader: FileReader) -
         located.append((side, folders[0], name, source, modality_by_name(source, f"{kind}/{name}")))
     unnamed = _unnamed_modalities([source for *_, source, modality in located if modality is None])
 
-    clips: dict[tuple[str | None, str, str], dict[str, list[Source]]] = defaultdict(lambda: defaultdict(list))
+    clips: Clips = defaultdict(lambda: defaultdict(list))
     for side, label, name, source, modality in located:
         # The files of one clip differ only in the word that names their modality.
         clip = re.sub(r"[-_ ./]*\0[-_ ./]*", "_", _MODALITY_WORD.sub("\0", name)).strip("_") or "clip"
         clips[side, label, clip][modality or unnamed[source.suffix]].append(source)
+    clips = _without_other_sensors(clips)
     entries = [
         Entry(
             "/".join(filter(None, (side, label, clip))),
@@ -89,7 +101,7 @@ def catalogue(origin: object, files: Mapping[str, Source], reader: FileReader) -
         for (side, label, clip), sources in clips.items()
     ]
     entries, rule = describe_sides(origin, sorted(entries, key=lambda entry: natural_order(entry.name)), "folders")
-    used = set(paths.values())
+    used = {source for files in clips.values() for sources in files.values() for source in sources}
     ignored = [path for path, source in files.items() if source not in used and not _PAPERWORK.fullmatch(source.stem)]
     notes = (
         [f"{len(ignored):,} files are not clips in class folders and were ignored, such as {ignored[0]}."]

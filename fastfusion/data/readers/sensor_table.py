@@ -11,13 +11,14 @@ from fastfusion.data.readers.table import Table, words
 from fastfusion.data.recording import Recording, inertial_recording
 from fastfusion.errors import InputError
 
-# Channels are stored in this order, whatever the order of the files and of their columns.
+# Separate files are set side by side in this order.
 _SENSORS = (
     r"(user|linear|total)?acc(el|eleration|elerometer)?",
     r"gyr(o|oscope)?|angular|rotationrate",
     r"mag(n|netic|netometer)?",
 )
 SENSOR_WORD = re.compile("|".join(_SENSORS), re.IGNORECASE)
+_SENSOR_NAMES = ("acc", "gyro", "mag")
 _INITIALS = {"a": 0, "g": 1, "w": 1, "m": 2}
 
 
@@ -27,6 +28,7 @@ class Signal:
     values: np.ndarray
     times: np.ndarray | None = None
     rows_uncertain: bool = False
+    names: tuple[str, ...] = ()
 
 
 def sensor_rank(name: str) -> int:
@@ -38,31 +40,30 @@ def sensor_rank(name: str) -> int:
     return len(_SENSORS)
 
 
-def _channel_order(names: list[str]) -> list[int]:
-    """Sorts by sensor and then by axis, if every name ends in an axis; else keeps the file's order."""
-    keys = []
-    for name in names:
-        found = words(name)
-        axes = [word for word in found if word in ("x", "y", "z")]
-        axis = axes[-1] if axes else "".join(found)[-1:]
-        if axis not in ("x", "y", "z"):
-            return list(range(len(names)))
-        sensor = "".join(word for word in found if word != axis) if axes else "".join(found)[:-1]
-        keys.append((_INITIALS.get(sensor, sensor_rank(name)), sensor, axis))
-    return sorted(range(len(names)), key=keys.__getitem__)
+def _channel_names(columns: list[str], file_name: str) -> tuple[str, ...]:
+    """Names such as "gyro z" where the columns and the file tell that much, else the columns' own words."""
+    standard = []
+    for column in columns:
+        found = words(column)
+        axis = next((word for word in reversed(found) if word in ("x", "y", "z")), "".join(found)[-1:])
+        initial = _INITIALS.get("".join(found)[:-1], len(_SENSORS))
+        rank = min(sensor_rank(column), initial) if found != [axis] else sensor_rank(file_name)
+        if axis in ("x", "y", "z") and rank < len(_SENSORS):
+            standard.append(f"{_SENSOR_NAMES[rank]} {axis}")
+    return tuple(standard if len(set(standard)) == len(columns) else (" ".join(words(column)) for column in columns))
 
 
-def read_signal(table: Table) -> Signal:
+def read_signal(table: Table, file_name: str) -> Signal:
     columns = sort_columns(table)
     features, time = columns.features, columns.roles.get("time")
-    if table.header and not all(table.header[column].isdecimal() for column in features):
-        features = [features[place] for place in _channel_order([table.header[column] for column in features])]
-    elif time is None:
+    header = table.header if table.header and not all(table.header[column].isdecimal() for column in features) else None
+    if header is None and time is None:
         features, time = _without_counters(table, features)
     if not features:
         raise InputError(f"{table.origin}: has no columns of sensor values")
+    names = [header[column] for column in features] if header else ["x", "y", "z"] * (len(features) == 3)
     times = None if time is None else seconds(table, time)
-    return Signal(table.origin, table.numbers(features), times, table.has_empty_rows)
+    return Signal(table.origin, table.numbers(features), times, table.has_empty_rows, _channel_names(names, file_name))
 
 
 def _without_counters(table: Table, columns: list[int]) -> tuple[list[int], int | None]:
@@ -85,11 +86,14 @@ def _without_counters(table: Table, columns: list[int]) -> tuple[list[int], int 
 def combine(signals: list[Signal], rate: float) -> Recording:
     """Sets signals side by side: on one grid of `rate` Hz over the time that they share, or else row by row."""
     origin = " and ".join(signal.origin for signal in signals)
+    names = sum((signal.names for signal in signals), ())
+    if len(set(names)) != sum(signal.values.shape[1] for signal in signals):
+        names = ()
     if any(signal.times is None for signal in signals):
         if len({(len(signal.values), signal.times is None) for signal in signals}) > 1:
             raise InputError(f"{origin}: sensor files need a time column each, or none and the same number of rows")
         values = inertial_recording(origin, np.hstack([signal.values for signal in signals])).values
-        return Recording(origin, values, rows_uncertain=signals[0].rows_uncertain)
+        return Recording(origin, values, rows_uncertain=signals[0].rows_uncertain, sensors=names)
     clocks = [np.sort(signal.times) for signal in signals if signal.times is not None]
     start, end = max(clock[0] for clock in clocks), min(clock[-1] for clock in clocks)
     if end < start or 2 * (end - start) < min(clock[-1] - clock[0] for clock in clocks):
@@ -99,7 +103,9 @@ def combine(signals: list[Signal], rate: float) -> Recording:
     grid = np.arange(count) / rate
     values = inertial_recording(origin, np.hstack([_resample(signal, start, grid, rate) for signal in signals])).values
     rows = np.interp(grid, clocks[0] - start, np.arange(len(clocks[0])))
-    return Recording(origin, values, times=grid + (start - clocks[0][0]), frame_numbers=np.round(rows, 3))
+    return Recording(
+        origin, values, times=grid + (start - clocks[0][0]), frame_numbers=np.round(rows, 3), sensors=names
+    )
 
 
 def _resample(signal: Signal, start: float, grid: np.ndarray, rate: float) -> np.ndarray:

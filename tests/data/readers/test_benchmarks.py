@@ -48,6 +48,9 @@ def test_an_archive_beside_its_unpacked_folder_adds_nothing(utd):
     assert same_clips(data.load(utd), before)
     shutil.rmtree(utd / "Skeleton")
     assert same_clips(data.load(utd), before)
+    write(utd / "downloads" / "statistics" / "names.txt", "unrelated")
+    (utd / "Skeleton.zip").rename(utd / "downloads" / "Skeleton.zip")
+    assert len(data.load(utd / "downloads")) == 4
 
 
 def test_benchmark_files_in_a_users_own_classes_keep_those_classes(utd, tmp_path_factory):

@@ -30,6 +30,8 @@ def test_clutter_and_spelling_change_nothing(tmp_path):
     )
     for name in (".DS_Store", "wave/._clip0.npy", "__MACOSX/wave/clip0.npy", "wave/Thumbs.db", "wave/README.txt"):
         write(messy / name, b"\0")
+    for name in ("recipe.toml", "metrics.json"):
+        write(messy / "run" / name, "")
     (messy / "wave/clip1.npy").rename(messy / "wave/clip1.NPY")
     write(messy / "wave/clip2.CSV", csv_text(np.load(messy / "wave/clip2.npy")))
     (messy / "wave/clip2.npy").unlink()
@@ -53,18 +55,27 @@ def test_an_archive_reads_as_its_folder_and_a_backup_is_ignored(tmp_path, kind):
     [
         ("{c}/{n}_skeleton.npy", "{c}/{n}_acc.csv", "{c}/{n}_gyro.csv", "{c}/{n}.mp4"),
         ("{c}/{n}/pose.npy", "{c}/{n}/Accelerometer.csv", "{c}/{n}/Gyroscope.csv", "{c}/{n}/video.MOV"),
+        ("{c}/{n}.npy", "{c}/{n}Acc.csv", "{c}/{n}Gyro.csv", "{c}/{n}.mp4"),
         ("skeleton/{c}/{n}.npy", "imu/{c}/acc-{n}.csv", "imu/{c}/gyro-{n}.csv", "rgb/{c}/{n}.avi"),
     ],
 )
 def test_the_files_of_one_clip_are_paired_by_name(tmp_path, names):
     for label in ("a", "b"):
         for name, content in zip(names, (person(), csv_text(SENSOR), csv_text(-SENSOR), b"video"), strict=True):
-            write(tmp_path / name.format(c=label, n="take 1"), content)
-    write(tmp_path / names[0].format(c="b", n="take 2"), person(1))
+            write(tmp_path / name.format(c=label, n="take a"), content)
+    write(tmp_path / names[0].format(c="b", n="take b"), person(1))
     dataset = data.load(tmp_path)
-    assert dataset.names == ["a/take 1", "b/take 1", "b/take 2"]
+    assert dataset.names == ["a/take a", "b/take a", "b/take b"]
     assert [dataset.has(modality).sum() for modality in data.MODALITIES] == [3, 2, 2]
     np.testing.assert_allclose(dataset.inertial[0][0, :, 0], np.c_[SENSOR, -SENSOR], rtol=1e-6)
+
+
+def test_a_phones_other_sensors_are_not_clips(tmp_path):
+    for label in ("run", "walk"):
+        for sensor in ("Accelerometer", "AccelerometerUncalibrated", "Gravity", "Metadata"):
+            write(tmp_path / label / "monday" / f"{sensor}.csv", csv_text(SENSOR, ["x", "y", "z"]))
+    dataset = data.load(tmp_path)
+    assert dataset.names == ["run/monday", "walk/monday"] and any("4 files" in note for note in dataset.notes)
 
 
 def test_unnamed_files_are_told_apart_by_their_contents(tmp_path):

@@ -125,9 +125,20 @@ def test_the_actor_is_found_among_bystanders_and_across_a_change_of_id(tmp_path)
     clips, alone = data.read_clips([path]), data.read_clips([actor])
     assert clips.format.persons == 1 and np.array_equal(clips.skeleton[0], alone.skeleton[0])
     assert data.read_clips([path], persons=2).skeleton.bodies.tolist() == [2]
-    np.testing.assert_array_equal(data.read_recording(path, clips.format), actor[None])
+    assert np.array_equal(
+        data.read_clips([data.read_recording(path, clips.format)], clips.format).skeleton[0], clips.skeleton[0]
+    )
 
 
 def test_a_stranger_who_arrives_later_is_not_joined_to_the_actor(tmp_path):
     bodies = data.read_skeleton(tracked(tmp_path, [(1, 0, person(1, 20)), (2, 20, person(2, 5) + np.array([500, 0]))]))
     assert bodies.any((2, 3)).sum(1).tolist() == [20, 5]
+
+
+def test_each_window_of_a_long_recording_finds_its_own_actor(tmp_path):
+    visitors = [person(number, 10) for number in range(12)]
+    path = tracked(tmp_path, [(number, 200 * number, poses) for number, poses in enumerate(visitors)])
+    expected = data.read_clips(visitors)
+    recording = data.read_recording(path, expected.format)
+    windows = data.read_clips([recording[:, start : start + 60] for start in range(0, 2400, 200)], expected.format)
+    assert np.array_equal(windows.skeleton.values, expected.skeleton.values)

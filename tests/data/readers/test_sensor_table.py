@@ -40,7 +40,23 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_saved_form_gives_the_same_samples(tmp_path, form):
-    np.testing.assert_allclose(read(write(tmp_path / "a.csv", FORMS[form])), SAMPLES, atol=1e-6)
+    clean = data.read_clips([{"inertial": write(tmp_path / "clean.csv", FRAME.to_csv(index=False))}]).format
+    np.testing.assert_allclose(read(write(tmp_path / "a.csv", FORMS[form]), format=clean), SAMPLES, atol=1e-6)
+
+
+def test_arrays_follow_the_column_order_of_the_training_files(tmp_path):
+    trained = data.read_clips([{"inertial": write(tmp_path / "a.csv", FORMS["reversed columns"])}])
+    saved = data.ClipFormat.from_dict(trained.format.to_dict())
+    assert saved == trained.format and saved.sensors[:2] == ("gyro z", "gyro y")
+    as_array = data.read_recording(write(tmp_path / "b.csv", FORMS["index"]), saved, "inertial")
+    assert np.array_equal(as_array, np.float32(SAMPLES[:, ::-1]))
+    assert np.array_equal(data.read_clips([{"inertial": as_array}], saved).inertial[0], trained.inertial[0])
+
+
+def test_one_sensor_is_never_taken_for_another(tmp_path):
+    accelerometer, gyroscope = (write(tmp_path / name, csv_text(SAMPLES[:, :3])) for name in ("acc.csv", "gyro.csv"))
+    with pytest.raises(InputError, match="has the channels gyro x, gyro y, gyro z, but acc x"):
+        data.read_clips([{"inertial": path} for path in (accelerometer, accelerometer, gyroscope)])
 
 
 def phone_log(path, start, rate, wave):
@@ -54,7 +70,7 @@ def test_separate_files_at_uneven_rates_meet_on_one_grid(tmp_path):
     gyroscope, late = phone_log(tmp_path / "Gyroscope.csv", 0.3, 37, np.cos)
     accelerometer, early = phone_log(tmp_path / "Accelerometer.csv", 0, 90, np.sin)
     grid = np.arange(late[0], early[-1], 1 / 25)[:, None]
-    expected = np.hstack([np.sin(grid) + np.arange(3), np.cos(grid) + np.arange(3)])
+    expected = np.hstack([np.sin(grid) + np.arange(3)[::-1], np.cos(grid) + np.arange(3)[::-1]])
     np.testing.assert_allclose(read(gyroscope, accelerometer, inertial_rate=25), expected, atol=0.01)
 
 
