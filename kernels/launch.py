@@ -23,7 +23,7 @@ assumed_gpu = Gpu(90, 132, 227 * 1024)
 
 @cache
 def _describe(device: int) -> Gpu:
-    facts = torch.cuda.get_device_properties(device)
+    facts: Any = torch.cuda.get_device_properties(device)
     return Gpu(facts.major * 10 + facts.minor, facts.multi_processor_count, facts.shared_memory_per_block_optin)
 
 
@@ -47,7 +47,7 @@ def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **settings: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any, **settings: Any) -> None:
     """Run `kernel` on the current stream of its first argument's device. An empty grid launches nothing."""
     if 0 in grid:
         return

@@ -20,10 +20,10 @@ MAX_TOKENS = 4096
 # Between the kernels a map is [B,L,H,padded L]: its rows are the output's (token, head) pairs, in order.
 
 
-def _fake_forward(q: Tensor, k: Tensor | None, x: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
-    (batch, segments, tokens), (heads, head_size) = q.shape[:3], q.shape[-2:]
+def _fake_forward(q: Tensor, k: Tensor | None, x: Tensor | None, *settings: Any) -> tuple[Tensor, ...]:
+    batch, segments, tokens, *_, heads, head_size = q.shape
     shape = (batch, tokens, heads, padded_tokens(tokens))
-    y = q.new_empty(0 if x is None else (batch, segments, tokens, heads, x.shape[3]))
+    y = q.new_empty((0,) if x is None else (batch, segments, tokens, heads, x.shape[3]))
     rotated = q.new_empty((batch, tokens, 2, heads, segments, head_size))
     return y, q.new_empty(shape), q.new_empty(shape, dtype=torch.float32), rotated
 

@@ -15,16 +15,36 @@ from fastfusion.kernels.csa.tiles import (
     SLOPE,
     SUMMARY_ROWS,
     at,
+    by_position,
     channels_of,
     dot3,
     load_float,
+    load_row,
     load_taps,
     load_vector,
     locate,
     mix_lanes,
     part_of,
+    prefetch,
+    row_stride,
+    sum_steps,
     token_of,
+    units_of,
 )
+
+
+@triton.jit
+def load_streams(
+    streams: tl.tuple, masks: tl.tuple, row: tl.tensor, H: tl.tensor, W: tl.tensor, T: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """One row of x, dy, the logit and the row gates, given by their pointers into the first row."""
+    inside, step = masks[0] & (row < H), row * row_stride(W, T.channels, T)
+    return (
+        load_float(streams[0] + step, inside),
+        load_float(streams[1] + step, inside),
+        load_float(streams[2] + row * row_stride(W, T.channels // T.c, T), masks[1] & (row < H)),
+        load_float(streams[3] + row * T.channels, masks[2] & (row < H)),
+    )
 
 
 @triton.jit
@@ -45,11 +65,11 @@ def csa_logit_gradient(
     C: tl.constexpr = T.channels
     G: tl.constexpr = T.channels // T.c
     sample, part, strip, block = locate(strips, T, True)
-    group, channel, is_group, is_channel = channels_of(block, T)
+    position, group, channel, is_group, is_channel = units_of(block, T.lines, T)
     first, joints, width, first_line = part_of(part, H, W, T)
     if strip * T.lines >= width:
         return
-    column = strip * T.lines + tl.arange(0, T.lines)[:, None, None]
+    column = strip * T.lines + position
     token, inside = token_of(column, first, joints, T), (column < width) & is_channel
     x += sample * H * W * C
     dy += sample * H * W * C
@@ -59,20 +79,43 @@ def csa_logit_gradient(
 
     column_gate = load_float(gates + (H + column) * C + channel, inside)
     mean = load_float(summary + ((sample * T.parts + part) * SUMMARY_ROWS + MEAN) * C + channel, is_channel)
-    total, moment = tl.zeros((T.lines, T.groups, 1), tl.float32), tl.zeros_like(column_gate)
-    for row in tl.range(0, H, num_stages=T.stages):
-        offsets, positions = at(row, token, channel, H, W, C, T), at(row, token, group, H, W, G, T)
-        values = load_float(x + offsets, inside)
-        u = values * load_float(gates + row * C + channel, is_channel) * column_gate
-        decay = tl.exp(-tl.abs(load_float(logit + positions, (column < width) & is_group)))
-        gradient = tl.sum(values * load_float(dy + offsets, inside), 2, keep_dims=True)
+    total, moment = tl.zeros(group.shape, tl.float32), tl.zeros_like(column_gate)
+    first_row = at(0, token, channel, H, W, C, T)
+    streams = (x + first_row, dy + first_row, logit + at(0, token, group, H, W, G, T), gates + channel)
+    masks = (inside, (column < width) & is_group, is_channel)
+    upcoming = load_streams(streams, masks, 0, H, W, T)
+    for early in tl.static_range(1, T.prefetch):
+        prefetch(x, at(early, token, group * T.c, H, W, C, T), (column < width) & is_group & (early < H))
+        prefetch(dy, at(early, token, group * T.c, H, W, C, T), (column < width) & is_group & (early < H))
+    for row in range(H):
+        if T.prefetch:
+            prefetch(
+                x,
+                at(row + T.prefetch, token, group * T.c, H, W, C, T),
+                (column < width) & is_group & (row + T.prefetch < H),
+            )
+            prefetch(
+                dy,
+                at(row + T.prefetch, token, group * T.c, H, W, C, T),
+                (column < width) & is_group & (row + T.prefetch < H),
+            )
+        if T.ahead:
+            values, incoming, logits, row_gate = upcoming
+            upcoming = load_streams(streams, masks, row + 1, H, W, T)
+        else:
+            values, incoming, logits, row_gate = load_streams(streams, masks, row, H, W, T)
+        positions = at(row, token, group, H, W, G, T)
+        u = values * row_gate * column_gate
+        decay = tl.exp(-tl.abs(logits))
+        gradient = tl.sum(values * incoming, 1, keep_dims=True)
         gradient *= decay / ((1 + decay) * (1 + decay))  # σ·(1 − σ), without cancelling as σ nears 1
         tl.store(dt + positions, gradient, (column < width) & is_group)
         total += gradient
         moment += gradient * (u - mean)
+    _, channel, _, is_channel = channels_of(block, T)
     strip_sums += ((sample * T.parts + part) * strips + strip) * 2 * C + channel
-    tl.store(strip_sums, tl.sum(total, 0, keep_dims=True), is_channel)
-    tl.store(strip_sums + C, tl.sum(moment, 0, keep_dims=True), is_channel)
+    tl.store(strip_sums, tl.sum(by_position(total, T), 0, keep_dims=True), is_channel)
+    tl.store(strip_sums + C, tl.sum(by_position(moment, T), 0, keep_dims=True), is_channel)
 
 
 @triton.jit
@@ -126,7 +169,7 @@ def csa_summary_gradient(
 @triton.jit
 def load_norm(summary: tl.tensor, dsummary: tl.tensor, block: tl.tensor, T: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The constants of `u_gradient`, from one sample's and part's summaries."""
-    group, channel, is_group, is_channel = channels_of(block, T)
+    _, group, channel, is_group, is_channel = units_of(block, T.lines * T.steps, T)
     return (
         load_float(summary + GAIN * T.channels + channel, is_channel),
         load_float(dsummary + DT_MEAN * T.channels + group * T.c, is_group),
@@ -159,7 +202,7 @@ def csa_row_gradient(
     C: tl.constexpr = T.channels
     G: tl.constexpr = T.channels // T.c
     sample, part, tile, block = locate(tl.cdiv(H, T.lines), T, False)
-    group, channel, is_group, is_channel = channels_of(block, T)
+    position, group, channel, is_group, is_channel = units_of(block, T.lines * T.steps, T)
     first, joints, width, first_line = part_of(part, H, W, T)
     x += sample * H * W * C
     dt += sample * H * W * G
@@ -168,40 +211,22 @@ def csa_row_gradient(
     summaries = (sample * T.parts + part) * SUMMARY_ROWS * C
     norm = load_norm(summary + summaries, dsummary + summaries, block, T)
 
-    position = tl.arange(0, T.lines * T.steps)[:, None, None]
     row = tile * T.lines + position // T.steps
     row_gate = load_float(gates + row * C + channel, (row < H) & is_channel)
     total = tl.zeros_like(row_gate)
-    for start in tl.range(0, width, T.steps, num_stages=T.stages):
+    for start in tl.range(0, width, T.steps, loop_unroll_factor=T.unroll):
         column = start + position % T.steps
         token, inside = token_of(column, first, joints, T), (row < H) & (column < width)
         values = load_float(x + at(row, token, channel, H, W, C, T), inside & is_channel)
         u = values * row_gate * load_float(gates + (H + column) * C + channel, inside & is_channel)
         total += u * u_gradient(u, load_float(dt + at(row, token, group, H, W, G, T), inside & is_group), norm)
-    dgate = tl.sum(tl.reshape(total * (1 - row_gate), (T.lines, T.steps, T.groups, T.lanes)), 1)
+    dgate = sum_steps(total * (1 - row_gate), T)
 
+    _, channel, _, is_channel = channels_of(block, T)
     rows = tile * T.lines + tl.arange(0, T.lines)[:, None, None]
     dmean = mix_lanes(dgate, conv1x1_weight + part * T.c * T.c, T.c, 1, T)
     tl.store(dgates + rows * C + channel, dgate, (rows < H) & is_channel)
     tl.store(drows + ((sample * T.parts + part) * H + rows) * C + channel, dmean / width, (rows < H) & is_channel)
-
-
-@triton.jit
-def load_readers(
-    pointers: tl.tuple, masks: tl.tuple, row: tl.tensor, stride: tl.tensor, H: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    """One row of dt at the three positions whose left, middle and right taps read this column."""
-    return (
-        load_float(pointers[0] + row * stride, masks[0] & (row < H)),
-        load_float(pointers[1] + row * stride, masks[1] & (row < H)),
-        load_float(pointers[2] + row * stride, masks[2] & (row < H)),
-    )
-
-
-@triton.jit
-def carried(values: tl.tuple) -> tuple[tl.tensor, ...]:
-    """The same values. Triton does not pipeline a loop that hands one of its variables straight to another."""
-    return values[0] + 0.0, values[1] + 0.0, values[2] + 0.0
 
 
 @triton.jit
@@ -213,7 +238,7 @@ def add_products(totals: tl.tuple, values: tl.tensor, readers: tl.tuple) -> tupl
 def store_taps(dstencil: tl.tensor, totals: tl.tuple, T: tl.constexpr) -> None:
     lane = tl.arange(0, T.lanes)
     for tap in tl.static_range(3):
-        by_lane = tl.sum(tl.reshape(totals[tap], (T.lines * T.groups, T.lanes)), 0)
+        by_lane = tl.sum(totals[tap], 0)
         tl.store(dstencil + tap * T.c + lane, by_lane, lane < T.c)
 
 
@@ -254,11 +279,11 @@ def csa_input_gradient(
     C: tl.constexpr = T.channels
     G: tl.constexpr = T.channels // T.c
     sample, part, strip, block = locate(strips, T, True)
-    group, channel, is_group, is_channel = channels_of(block, T)
+    position, group, channel, is_group, is_channel = units_of(block, T.lines, T)
     first, joints, width, first_line = part_of(part, H, W, T)
     if strip * T.lines >= width:
         return
-    column = strip * T.lines + tl.arange(0, T.lines)[:, None, None]
+    column = strip * T.lines + position
     token, inside = token_of(column, first, joints, T), (column < width) & is_channel
     x += sample * H * W * C
     dy += sample * H * W * C
@@ -272,8 +297,8 @@ def csa_input_gradient(
     norm = load_norm(summary + summaries, dsummary + summaries, block, T)
     column_gate = load_float(gates + (H + column) * C + channel, inside)
 
-    dt_stride = W * G if T.channels_last else W
-    readers = (
+    dt_stride = row_stride(W, G, T)
+    readers = (  # dt at the three positions whose left, middle and right taps read this column
         dt + at(0, token_of(column + 1, first, joints, T), group, H, W, G, T),
         dt + at(0, token, group, H, W, G, T),
         dt + at(0, token_of(column - 1, first, joints, T), group, H, W, G, T),
@@ -281,22 +306,30 @@ def csa_input_gradient(
     is_column = (column < width) & is_group
     has_reader = (is_column & (column + 1 < width), is_column, is_column & (column > 0))
     first_row, nothing = (
-        load_readers(readers, has_reader, 0, dt_stride, H),
-        tl.zeros((T.lines, T.groups, 1), tl.float32),
+        load_row(readers, has_reader, 0, dt_stride, H),
+        tl.zeros(group.shape, tl.float32),
     )
 
     dgate = tl.zeros_like(column_gate)
     dtop, dmiddle, dbottom = (dgate, dgate, dgate), (dgate, dgate, dgate), (dgate, dgate, dgate)
     above, here = (nothing, nothing, nothing), first_row
-    for row in tl.range(0, H, num_stages=T.stages):
+    for early in tl.static_range(1, T.prefetch):
+        prefetch(x, at(early, token, group * T.c, H, W, C, T), (column < width) & is_group & (early < H))
+    for row in tl.range(0, H, loop_unroll_factor=T.unroll):
+        if T.prefetch:
+            prefetch(
+                x,
+                at(row + T.prefetch, token, group * T.c, H, W, C, T),
+                (column < width) & is_group & (row + T.prefetch < H),
+            )
         values = load_float(x + at(row, token, channel, H, W, C, T), inside)
-        below = load_readers(readers, has_reader, row + 1, dt_stride, H)
+        below = load_row(readers, has_reader, row + 1, dt_stride, H)
         u = values * load_float(gates + row * C + channel, is_channel) * column_gate
         dgate += u * u_gradient(u, here[1], norm)
         dtop = add_products(dtop, values, below)
         dmiddle = add_products(dmiddle, values, here)
         dbottom = add_products(dbottom, values, above)
-        above, here = carried(here), below
+        above, here = here, below
     dstencil += (((sample * T.parts + part) * strips + strip) * T.blocks + block) * 9 * T.c
     store_taps(dstencil, dtop, T)
     store_taps(dstencil + 3 * T.c, dmiddle, T)
@@ -310,18 +343,31 @@ def csa_input_gradient(
         dcolumn += window_gradient(dwindows, has_reader, is_channel, taps_row, C)
     top, middle, bottom = load_taps(stencil, part, 0, T), load_taps(stencil, part, 1, T), load_taps(stencil, part, 2, T)
     above, here = (nothing, nothing, nothing), first_row
-    for row in tl.range(0, H, num_stages=T.stages):
-        offsets = at(row, token, channel, H, W, C, T)
-        below = load_readers(readers, has_reader, row + 1, dt_stride, H)
-        gate = column_gate * load_float(gates + row * C + channel, is_channel)
-        total = dcolumn + load_float(drows + row * C + channel, is_channel)
-        total += gate * u_gradient(load_float(x + offsets, inside) * gate, here[1], norm)
-        share = tl.sigmoid(load_float(logit + at(row, token, group, H, W, G, T), is_column))
-        total += load_float(dy + offsets, inside) * share
-        total = dot3(top, below, dot3(middle, here, dot3(bottom, above, total)))
+    offsets = at(0, token, channel, H, W, C, T)
+    streams = (x + offsets, dy + offsets, logit + at(0, token, group, H, W, G, T), gates + channel)
+    upcoming = load_streams(streams, (inside, is_column, is_channel), 0, H, W, T)
+    for early in tl.static_range(1, T.prefetch):
+        prefetch(dy, at(early, token, group * T.c, H, W, C, T), (column < width) & is_group & (early < H))
+    for row in range(H):
+        if T.prefetch:
+            prefetch(
+                dy,
+                at(row + T.prefetch, token, group * T.c, H, W, C, T),
+                (column < width) & is_group & (row + T.prefetch < H),
+            )
+        below = load_row(readers, has_reader, row + 1, dt_stride, H)
+        drow = load_float(drows + row * C + channel, is_channel)
+        if T.ahead:
+            values, incoming, logits, row_gate = upcoming
+            upcoming = load_streams(streams, (inside, is_column, is_channel), row + 1, H, W, T)
+        else:
+            values, incoming, logits, row_gate = load_streams(streams, (inside, is_column, is_channel), row, H, W, T)
+        gate = column_gate * row_gate
+        total = dcolumn + incoming * tl.sigmoid(logits) + gate * u_gradient(values * gate, here[1], norm)
+        total = dot3(top, below, dot3(middle, here, dot3(bottom, above, total))) + drow
         if row == 0:
             total -= window_gradient(dwindows, has_reader, is_channel, 2, C)
         if row == H - 1:
             total -= window_gradient(dwindows, has_reader, is_channel, 0, C)
-        tl.store(dx + offsets, total, inside)
-        above, here = carried(here), below
+        tl.store(dx + offsets + row * row_stride(W, C, T), total, inside)
+        above, here = here, below

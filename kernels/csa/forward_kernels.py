@@ -11,16 +11,22 @@ from fastfusion.kernels.csa.tiles import (
     RSTD,
     SUMMARY_ROWS,
     at,
+    by_position,
     channels_of,
     dot3,
     gate_of,
     load_float,
+    load_row,
     load_taps,
     load_vector,
     locate,
     part_of,
+    prefetch,
+    row_stride,
     softmax_lanes,
+    sum_steps,
     token_of,
+    units_of,
 )
 
 
@@ -37,19 +43,19 @@ def csa_row_gates(
 ) -> None:
     C: tl.constexpr = T.channels
     sample, part, tile, block = locate(tl.cdiv(H, T.lines), T, True)
-    _, channel, _, is_channel = channels_of(block, T)
+    position, _, channel, _, is_channel = units_of(block, T.lines * T.steps, T)
     first, joints, width, first_line = part_of(part, H, W, T)
     x += sample * H * W * C
 
-    position = tl.arange(0, T.lines * T.steps)[:, None, None]
     row = tile * T.lines + position // T.steps
-    total = tl.zeros((T.lines * T.steps, T.groups, T.lanes), tl.float32)
-    for start in tl.range(0, width, T.steps, num_stages=T.stages):
+    total = tl.zeros(channel.shape, tl.float32)
+    for start in tl.range(0, width, T.steps, loop_unroll_factor=T.unroll):
         column = start + position % T.steps
         offsets = at(row, token_of(column, first, joints, T), channel, H, W, C, T)
         total += load_float(x + offsets, (row < H) & (column < width) & is_channel)
-    mean = tl.sum(tl.reshape(total, (T.lines, T.steps, T.groups, T.lanes)), 1) / width
+    mean = sum_steps(total, T) / width
 
+    _, channel, _, is_channel = channels_of(block, T)
     rows = tile * T.lines + tl.arange(0, T.lines)[:, None, None]
     lines = (sample * (T.parts * H + W) + first_line + rows) * C + channel
     tl.store(means + lines, mean, (rows < H) & is_channel)
@@ -72,11 +78,11 @@ def csa_column_gates(
     """A column's gate is constant along it, so the moments of u follow from those of x·(row gate) in the same pass."""
     C: tl.constexpr = T.channels
     sample, part, strip, block = locate(strips, T, False)
-    _, channel, _, is_channel = channels_of(block, T)
+    position, _, channel, _, is_channel = units_of(block, T.lines, T)
     first, joints, width, first_line = part_of(part, H, W, T)
     if strip * T.lines >= width:
         return
-    column = strip * T.lines + tl.arange(0, T.lines)[:, None, None]
+    column = strip * T.lines + position
     token, inside = token_of(column, first, joints, T), (column < width) & is_channel
     x += sample * H * W * C
     means += (sample * (T.parts * H + W) + first_line) * C
@@ -86,12 +92,18 @@ def csa_column_gates(
     total = load_float(x + at(0, token, channel, H, W, C, T), inside)
     pivot = total * load_float(gates + channel, is_channel)
     linear, square = tl.zeros_like(pivot), tl.zeros_like(pivot)
-    for row in tl.range(1, H, num_stages=T.stages):
+    for row in tl.range(1, H, loop_unroll_factor=T.unroll):
         values = load_float(x + at(row, token, channel, H, W, C, T), inside)
         deviation = values * load_float(gates + row * C + channel, is_channel) - pivot
         total += values
         linear += deviation
         square += deviation * deviation
+    total, pivot = by_position(total, T), by_position(pivot, T)
+    linear, square = by_position(linear, T), by_position(square, T)
+
+    _, channel, _, is_channel = channels_of(block, T)
+    column = strip * T.lines + tl.arange(0, T.lines)[:, None, None]
+    inside = (column < width) & is_channel
     gate = gate_of(total / H, conv1x1_weight, conv1x1_bias, part, T)
     tl.store(means + (H + column) * C + channel, total / H, inside)
     tl.store(gates + (H + column) * C + channel, gate, inside)
@@ -198,11 +210,11 @@ def csa_output(
     C: tl.constexpr = T.channels
     G: tl.constexpr = T.channels // T.c
     sample, part, strip, block = locate(strips, T, True)
-    group, channel, is_group, is_channel = channels_of(block, T)
+    position, group, channel, is_group, is_channel = units_of(block, T.lines, T)
     first, joints, width, first_line = part_of(part, H, W, T)
     if strip * T.lines >= width:
         return
-    column = strip * T.lines + tl.arange(0, T.lines)[:, None, None]
+    column = strip * T.lines + position
     token, inside = token_of(column, first, joints, T), (column < width) & is_channel
     left, has_left = token_of(column - 1, first, joints, T), inside & (column > 0)
     right, has_right = token_of(column + 1, first, joints, T), inside & (column + 1 < width)
@@ -214,18 +226,37 @@ def csa_output(
 
     column_gate = load_float(gates + (H + column) * C + channel, inside)
     mean, gain = load_float(summary + MEAN * C, is_channel), load_float(summary + GAIN * C, is_channel)
-    offset = tl.sum(load_float(summary + OFFSET * C, is_channel), 2, keep_dims=True)
+    offset = tl.sum(load_float(summary + OFFSET * C, is_channel), 1, keep_dims=True)
     top, middle, bottom = load_taps(stencil, part, 0, T), load_taps(stencil, part, 1, T), load_taps(stencil, part, 2, T)
     above, here, values_above = tl.zeros_like(column_gate), tl.zeros_like(column_gate), tl.zeros_like(column_gate)
-    for row in tl.range(0, H + 1, num_stages=T.stages):
-        values = load_float(x + at(row, token, channel, H, W, C, T), inside & (row < H))
-        window = (
-            load_float(x + at(row, left, channel, H, W, C, T), has_left & (row < H)),
-            values,
-            load_float(x + at(row, right, channel, H, W, C, T), has_right & (row < H)),
-        )
-        u = values * load_float(gates + row * C + channel, is_channel) * column_gate
-        complete = tl.sum(dot3(bottom, window, above), 2, keep_dims=True) + offset
+    pointers = (
+        x + at(0, left, channel, H, W, C, T),
+        x + at(0, token, channel, H, W, C, T),
+        x + at(0, right, channel, H, W, C, T),
+    )
+    masks, stride = (has_left, inside, has_right), row_stride(W, C, T)
+    next_window, next_gate = load_row(pointers, masks, 0, stride, H), load_float(gates + channel, is_channel)
+    for early in tl.static_range(1, T.prefetch):
+        prefetch(x, at(early, token, group * T.c, H, W, C, T), (column < width) & is_group & (early < H))
+    for row in range(H + 1):
+        if T.prefetch:
+            prefetch(
+                x,
+                at(row + T.prefetch, token, group * T.c, H, W, C, T),
+                (column < width) & is_group & (row + T.prefetch < H),
+            )
+        if T.ahead:
+            window, row_gate = next_window, next_gate
+            next_window = load_row(pointers, masks, row + 1, stride, H)
+            next_gate = load_float(gates + (row + 1) * C + channel, is_channel & (row < H))
+        else:
+            window, row_gate = (
+                load_row(pointers, masks, row, stride, H),
+                load_float(gates + row * C + channel, is_channel),
+            )
+        values = window[1]
+        u = values * row_gate * column_gate
+        complete = tl.sum(dot3(bottom, window, above), 1, keep_dims=True) + offset
         tl.store(logit + at(row - 1, token, group, H, W, G, T), complete, (column < width) & is_group & (row > 0))
         tl.store(y + at(row - 1, token, channel, H, W, C, T), values_above * tl.sigmoid(complete), inside & (row > 0))
         above = dot3(middle, window, here + gain * (u - mean))

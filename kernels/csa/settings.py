@@ -12,30 +12,28 @@ class Setting(NamedTuple):
     lines: int
     steps: int
     per_thread: int  # elements of a tile, which decides the warps
-    stages: int
+    prefetch: int
+    unroll: int = 1
+    ahead: int = 0
 
 
 CHANNELS_LAST = {
-    "row_gates": Setting(64, 4, 8, 16, 3),
-    "column_gates": Setting(64, 16, 1, 8, 3),
-    "summary": Setting(64, 16, 1, 8, 1),
-    "output": Setting(64, 16, 1, 8, 3),
-    "logit_gradient": Setting(64, 16, 1, 8, 3),
-    "row_gradient": Setting(64, 4, 8, 16, 3),
-    "input_gradient": Setting(64, 16, 1, 8, 3),
-}
-# MAG's parts are 24 to 36 columns wide, which narrow strips cover with less waste.
-BY_PART = {
-    name: setting._replace(lines=8) if setting.steps == 1 else setting for name, setting in CHANNELS_LAST.items()
+    "row_gates": Setting(64, 2, 8, 8, 0, 4),
+    "column_gates": Setting(64, 8, 1, 8, 0, 4),
+    "summary": Setting(64, 16, 1, 8, 0),
+    "output": Setting(64, 8, 1, 8, 4),
+    "logit_gradient": Setting(64, 8, 1, 8, 4),
+    "row_gradient": Setting(64, 2, 8, 8, 0, 2),
+    "input_gradient": Setting(64, 8, 1, 8, 4, 2),
 }
 CONTIGUOUS = {
-    "row_gates": Setting(16, 4, 32, 16, 1),
-    "column_gates": Setting(16, 32, 1, 4, 1),
-    "summary": Setting(64, 16, 1, 8, 1),
-    "output": Setting(16, 32, 1, 4, 1),
-    "logit_gradient": Setting(16, 32, 1, 4, 1),
-    "row_gradient": Setting(16, 4, 32, 16, 1),
-    "input_gradient": Setting(16, 32, 1, 4, 1),
+    "row_gates": Setting(4, 4, 32, 16, 0),
+    "column_gates": Setting(4, 32, 1, 4, 0, 2),
+    "summary": Setting(64, 16, 1, 8, 0),
+    "output": Setting(4, 32, 1, 4, 0),
+    "logit_gradient": Setting(4, 32, 1, 4, 0),
+    "row_gradient": Setting(4, 4, 32, 16, 0),
+    "input_gradient": Setting(4, 32, 1, 4, 0),
 }
 
 
@@ -45,13 +43,18 @@ def settings(
 ) -> dict[str, tuple[Tiling, dict[str, int]]]:
     """Each kernel's tiling and launch options."""
     lanes, chosen = power_of_two(c), {}
-    for name, setting in (CONTIGUOUS if not channels_last else BY_PART if parts else CHANNELS_LAST).items():
-        width = max(min(setting.channels, power_of_two(channels // c) * lanes), lanes, 16)
-        groups, lines = width // lanes, max(setting.lines // max(width // setting.channels, 1), 1)
+    for name, setting in (CHANNELS_LAST if channels_last else CONTIGUOUS).items():
+        width = max(min(setting.channels, power_of_two(channels // c) * lanes), lanes, 16 // setting.lines)
+        groups, lines = width // lanes, max(setting.lines // max(width // 64, 1), 1)
         blocks = ceil_div(channels // c, groups)
         geometry = (channels_last, max(len(parts), 1), sum(parts), parts)
-        tiling = Tiling(channels, c, lanes, groups, blocks, *geometry, lines, setting.steps, setting.stages)
-        warps = lines * setting.steps * width // (32 * setting.per_thread)
+        tiling = Tiling(channels, c, lanes, groups, blocks, *geometry, lines, setting.steps, *setting[4:])
+        warps = (
+            lines
+            * setting.steps
+            * width
+            // (32 * (min(setting.per_thread, max(lanes, 4)) if channels_last else setting.per_thread))
+        )
         warps = min(max(warps, lanes // 16, 1), 8)  # wide groups need threads for their c×c weights
         # On a constant input u − mean must be exactly 0, as rstd magnifies it; a fused multiply-add leaves a residue.
         chosen[name] = tiling, {"num_warps": warps, "enable_fp_fusion": name != "logit_gradient"}

@@ -1,7 +1,9 @@
 """How CSA's kernels cut up a sample.
 
 A program owns some lines (rows or columns) of one part's grid, for a block of groups, and walks along them. Sums along
-a line then stay in each thread's registers. Tiles are [positions, groups, lanes], a lane being a channel of a group.
+a line then stay in each thread's registers. A tile is [units, lanes]: a unit is one group at one position, and a lane
+is a channel of a group. Every load in a loop has that shape or [units, 1], which keeps the compiler to one register
+layout, and so keeps barriers and shared memory out of the loops.
 """
 
 from typing import NamedTuple
@@ -9,11 +11,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fastfusion.backend import interpreting
+
 # Rows of `summary` [B,parts,14,C]. The first nine are the means of x under each tap of the 3×3 window.
 MEAN, RSTD, A2, GAIN, OFFSET = (tl.constexpr(row) for row in range(9, 14))
 # Rows of its counterpart in the backward pass. The first nine are the gradients of the window sums.
 DT_MEAN, SLOPE, D_MEAN_X2, D_GN_WEIGHT, DT_SUM = (tl.constexpr(row) for row in range(9, 14))
 SUMMARY_ROWS = tl.constexpr(14)
+ON_GPU = tl.constexpr(not interpreting())
 
 
 class Tiling(NamedTuple):
@@ -30,7 +35,9 @@ class Tiling(NamedTuple):
     part_joints: tuple[int, ...]
     lines: int  # lines in a tile
     steps: int  # positions of each line in a tile
-    stages: int  # loads in flight along a line
+    prefetch: int  # rows that the loops with stores ask L2 for in advance
+    unroll: int  # of the loops without stores
+    ahead: int  # 1 loads each row a step early in the loops with stores
 
 
 @triton.jit
@@ -52,6 +59,35 @@ def channels_of(block: tl.tensor, T: tl.constexpr) -> tuple[tl.tensor, ...]:
     lane = tl.arange(0, T.lanes)[None, None, :]
     is_group = group < T.channels // T.c
     return group, group * T.c + lane, is_group, is_group & (lane < T.c)
+
+
+@triton.jit
+def units_of(block: tl.tensor, POSITIONS: tl.constexpr, T: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """For a tile: each unit's position and group [units,1], the channels [units,lanes], and which of those exist."""
+    unit, lane = tl.arange(0, POSITIONS * T.groups)[:, None], tl.arange(0, T.lanes)[None, :]
+    group = block * T.groups + unit % T.groups
+    is_group = group < T.channels // T.c
+    return unit // T.groups, group, group * T.c + lane, is_group, is_group & (lane < T.c)
+
+
+@triton.jit
+def by_position(values: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """[units,n] -> [positions,groups,n]"""
+    return tl.reshape(values, (values.shape[0] // T.groups, T.groups, values.shape[1]))
+
+
+@triton.jit
+def sum_steps(values: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """[units,lanes] -> [lines,groups,lanes]"""
+    return tl.sum(tl.reshape(values, (T.lines, T.steps, T.groups, T.lanes)), 1)
+
+
+@triton.jit
+def prefetch(sample: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> None:
+    """Start a fetch into L2. Stores keep a loop's later loads from starting early, but this needs no register."""
+    if ON_GPU:
+        addresses = sample + tl.where(mask, offsets, 0)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -88,17 +124,34 @@ def load_float(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def row_stride(W: tl.tensor, C: tl.constexpr, T: tl.constexpr) -> tl.tensor:
+    return W * C if T.channels_last else W
+
+
+@triton.jit
+def load_row(
+    pointers: tl.tuple, masks: tl.tuple, row: tl.tensor, stride: tl.tensor, H: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """One row of three tiles, given by their pointers into the first row. Zeros below the grid."""
+    return (
+        load_float(pointers[0] + row * stride, masks[0] & (row < H)),
+        load_float(pointers[1] + row * stride, masks[1] & (row < H)),
+        load_float(pointers[2] + row * stride, masks[2] & (row < H)),
+    )
+
+
+@triton.jit
 def load_vector(weights: tl.tensor, part: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """One part's vector of `weights` [parts,c], as [1,1,lanes]."""
-    lane = tl.arange(0, T.lanes)[None, None, :]
+    """One part's vector of `weights` [parts,c], as [lanes]."""
+    lane = tl.arange(0, T.lanes)
     return load_float(weights + part * T.c + lane, lane < T.c)
 
 
 @triton.jit
 def softmax_lanes(logits: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    logits = tl.where(tl.arange(0, T.lanes)[None, None, :] < T.c, logits, -float("inf"))
-    weights = tl.exp(logits - tl.max(logits, 2, keep_dims=True))
-    return weights / tl.sum(weights, 2, keep_dims=True)
+    logits = tl.where(tl.arange(0, T.lanes) < T.c, logits, -float("inf"))
+    weights = tl.exp(logits - tl.max(logits, -1, keep_dims=True))
+    return weights / tl.sum(weights, -1, keep_dims=True)
 
 
 @triton.jit

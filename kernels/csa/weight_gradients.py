@@ -101,7 +101,7 @@ def csa_weight_gradients(
         dnorm_bias += total * load_float(summary + A2 * C + channel, counted)
     dtap, dt_total = tl.sum(dtaps, 0), tl.sum(dt_sum, 0)
 
-    a1 = tl.reshape(softmax_lanes(load_vector(gn_bias, part, T), T), (T.lanes,))
+    a1 = softmax_lanes(load_vector(gn_bias, part, T), T)
     dweight, dbias = outer_sum(dsummary + D_MEAN_X2 * C, summary + tap * C, 0, G, ROWS, ROWS, T)
     tl.store(dconv3x3 + (sample * T.parts * T.c * T.c + matrix) * 9 + tap, dweight + a1[:, None] * dtap, in_matrix)
     da1 = tl.sum(load_float(conv3x3_weight + matrix * 9 + tap, in_matrix) * dtap, 1)
