@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from fastfusion.reference.rope import rope_angles
 SHAPES = [(1280, 3, 150, 16), (1280, 3, 150, 32), (1280, 3, 150, 64), (8, 16, 4096, 64)]
 UNTUNED_SHAPES = [(700, 6, 45, 48), (96, 12, 197, 64), (24, 12, 700, 80)]
 LONGEST_PLAIN = 1024  # beyond it, the L×L scores alone take longer than any other peer
+# FlexAttention's default tiles pad 150 tokens to 256.
+SMALL_TILES = {"BLOCK_M": 64, "BLOCK_N": 32, "BLOCK_M1": 32, "BLOCK_N1": 64, "BLOCK_M2": 64, "BLOCK_N2": 32}
 
 
 def _turned(turns: Tensor, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -52,8 +55,8 @@ def _plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return weights / (weights.sum(-1, keepdim=True) + (-top).exp()) @ v
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    out, extras = flex_attention(q, k, v, return_aux=AuxRequest(lse=True))
+def _flex(q: Tensor, k: Tensor, v: Tensor, tiles: Any = None) -> Tensor:
+    out, extras = flex_attention(q, k, v, kernel_options=tiles, return_aux=AuxRequest(lse=True))
     assert extras.lse is not None
     return (out * extras.lse.sigmoid()[..., None]).to(v.dtype)
 
@@ -77,6 +80,9 @@ def _problem(batch: int, heads: int, length: int, head_size: int, eager: bool = 
         contenders |= {f"compiled RoPE + {name}": sdpa(prepare, attend) for name, attend in SDPA.items()}
         contenders["FlexAttention"] = compiled(lambda qkv: _flex(*_turned(turns, qkv)).transpose(1, 2))
         if length <= LONGEST_PLAIN:
+            contenders["FlexAttention, small tiles"] = compiled(
+                lambda qkv: _flex(*_turned(turns, qkv), SMALL_TILES).transpose(1, 2)
+            )
             contenders["compiled"] = compiled(lambda qkv: _plain(*_turned(turns, qkv)).transpose(1, 2))
     return Problem(
         f"{batch}×{heads}×{length}×{head_size}{', eager calls' if eager else ''}",
@@ -106,6 +112,6 @@ def measure(match: str = "") -> Iterator[Row]:
             label = f"memory, 1×16×{length}×64{', masked' if masked else ''}"
             if match in label and torch.cuda.is_available():
                 mask = torch.ones(1, length, dtype=torch.bool, device="cuda") if masked else None
-                step = partial(_step, *noise(1, length, 3, 16, 64), mask)
+                step = partial(_step, noise(1, length, 3, 16, 64)[0], mask)
                 step()
                 yield Row("beta_attention", label, OURS, peak_mib(step), "MiB")

@@ -2,8 +2,8 @@
 
 At each step the *lead* is the first modality that is present, and the later present ones *follow* it.
 
-Tiles are [steps, pieces, channels], with as many channels in a piece as one warp loads at once. Triton then gives each
-warp whole tokens, and sums over channels need no shared memory. Values per step are [steps, 1, 1].
+Tiles are [steps, pieces, channels], with as many channels in a piece as one warp loads at once. Triton 3.6 then gives
+each warp whole tokens, and sums over channels need no shared memory. Values per step are [steps, 1, 1].
 """
 
 from functools import cache
@@ -147,7 +147,8 @@ def align_backward(
     lead, found = _find_lead(mask, own, steps, N)
     main = _load(x, own, lead, found, C)
     incoming = tl.zeros_like(main) if dfused is None else _load(dfused, own, 0, found, C)
-    upcoming = _follower(x, mask, own, lead, 1, steps, N, C) if N > 1 else None
+    if N > 1:
+        upcoming = _follower(x, mask, own, lead, 1, steps, N, C)
     main_inverse, main_shrink = _inverse_norm(main)
     dmain = incoming
     for n in tl.static_range(1, N):

@@ -12,7 +12,7 @@ from fastfusion.ops._checks import check_tensor
 
 
 class BetaAttention(SelfAttention):
-    """Self-attention on [B,L,dim]; see `ops.beta_attention` for the options.
+    """Self-attention on [B,L,dim], or on [L,B,dim] without `batch_first`; see `ops.beta_attention` for the options.
 
     With `learn_beta`, each head has its own β, which starts at `beta` and is kept positive by storing its logarithm.
     """
@@ -28,6 +28,7 @@ class BetaAttention(SelfAttention):
         rope_base: float = 10000.0,
         causal: bool = False,
         bias: bool = True,
+        batch_first: bool = True,
     ) -> None:
         super().__init__(dim, heads, bias)
         if not 0 <= beta < math.inf or (learn_beta and beta == 0):
@@ -35,23 +36,29 @@ class BetaAttention(SelfAttention):
         if rope and dim // heads % 2:
             raise ValueError(f"rope needs an even head size, but dim / heads is {dim // heads}")
         self.beta, self.rope, self.rope_base, self.causal = beta, rope, rope_base, causal
+        self.batch_first = batch_first
         self.log_beta = nn.Parameter(torch.full((heads,), math.log(beta))) if learn_beta else None
 
     @classmethod
     def from_multihead_attention(cls, module: nn.MultiheadAttention, *, causal: bool = False) -> Self:
-        """A module with a copy of the weights and the same function: β = 0 and no RoPE. Its input is batch first."""
-        return cls._from_multihead_attention(module, beta=0.0, rope=False, causal=causal)
+        """A module with a copy of the weights and the same function: β = 0 and no RoPE."""
+        return cls._from_multihead_attention(
+            module, beta=0.0, rope=False, causal=causal, batch_first=module.batch_first
+        )
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """`mask` is bool [B,L], True for the tokens to attend to: the opposite of PyTorch's `key_padding_mask`."""
-        check_tensor("x", x, ("B", "L", self.dim))
+        check_tensor("x", x, ("B", "L", self.dim) if self.batch_first else ("L", "B", self.dim))
+        x = x if self.batch_first else x.transpose(0, 1)
         beta = self.beta if self.log_beta is None else self.log_beta.exp()
         mixed = ops.beta_attention_packed(
             self.project(x), beta=beta, rope=self.rope, rope_base=self.rope_base, mask=mask, causal=self.causal
         )
         out: Tensor = self.out_proj(mixed.flatten(-2))
-        return out
+        return out if self.batch_first else out.transpose(0, 1)
 
     def extra_repr(self) -> str:
         beta = self.beta if self.log_beta is None else "learned"
-        return f"heads={self.heads}, beta={beta}, rope={self.rope}, causal={self.causal}"
+        return (
+            f"heads={self.heads}, beta={beta}, rope={self.rope}, causal={self.causal}, batch_first={self.batch_first}"
+        )

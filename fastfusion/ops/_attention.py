@@ -63,6 +63,8 @@ def checked_scale(scale: float | None, name: str, q: Tensor) -> float:
         raise ValueError(f"{name} must have a head size of at least 1")
     if scale is None:
         return 1 / math.sqrt(q.shape[-1])
+    if isinstance(scale, Tensor):  # it would get no gradient
+        raise TypeError("scale must be a number; for a learned scale, multiply q by it")
     if not 0 < scale < math.inf:
         raise ValueError(f"scale must be positive and finite, not {scale}")
     return float(scale)

@@ -91,6 +91,8 @@ def _check_options(
         raise ValueError(f"beta must be finite and at least 0, not {beta}")
     if rope and k.shape[-1] % 2:
         raise ValueError(f"{name} must have an even head size for rope, not {k.shape[-1]}")
+    if isinstance(rope_base, Tensor):  # it would get no gradient
+        raise TypeError("rope_base must be a number")
     if rope and not 0 < rope_base < math.inf:
         raise ValueError(f"rope_base must be positive and finite, not {rope_base}")
     if mask is not None:

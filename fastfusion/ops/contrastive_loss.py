@@ -1,7 +1,5 @@
 """UCFFormer's contrastive loss."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 

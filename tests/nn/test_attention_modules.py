@@ -15,8 +15,8 @@ def backend(request):
     assert (launches.total() > before) == (request.param == "fused")
 
 
-def trained(device, **options):
-    module = MultiheadAttention(16, 2, batch_first=True, device=device, **options)
+def trained(device, batch_first=True, **options):
+    module = MultiheadAttention(16, 2, batch_first=batch_first, device=device, **options)
     for parameter in module.parameters():  # its biases start at zero
         torch.nn.init.normal_(parameter, std=0.3)
     return module
@@ -31,8 +31,10 @@ def assert_same_function(out, module, expected, original):
 
 
 @pytest.mark.parametrize(("bias", "causal"), [(True, False), (False, True)])
-def test_beta_attention_takes_over_multihead_attention(bias, causal, backend, device):
-    original, x = trained(device, bias=bias), torch.randn(2, 7, 16, device=device)
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_beta_attention_takes_over_multihead_attention(batch_first, bias, causal, backend, device):
+    original, x = trained(device, batch_first, bias=bias), torch.randn(2, 7, 16, device=device)
+    x = x if batch_first else x.transpose(0, 1)
     padding = torch.arange(7, device=device) >= torch.tensor([[7], [4]], device=device)
     future = torch.ones(7, 7, dtype=torch.bool, device=device).triu(1) if causal else None
     module = nn.BetaAttention.from_multihead_attention(original, causal=causal)

@@ -172,6 +172,12 @@ def test_bad_options(shape, options, message):
         ops.beta_attention(*draw(*shape), **options)
 
 
+@pytest.mark.parametrize("name", ["scale", "rope_base"])
+def test_a_tensor_that_would_get_no_gradient_is_refused(name):
+    with pytest.raises(TypeError, match=f"{name} must be a number"):
+        ops.beta_attention(*draw(1, 1, 2, 4), **{name: torch.tensor(0.5, requires_grad=True)})
+
+
 def test_fused_refuses_a_head_size_past_its_limit(device):
     with use_backend("fused"), pytest.raises(RuntimeError, match="up to 128"):
         ops.beta_attention(*draw(1, 1, 2, 130, device=device, dtype=torch.float32))

@@ -1,4 +1,4 @@
-"""Up to 64 tokens take the single-tile kernels, up to 256 the resident ones, and the rest the streamed ones."""
+"""In 16-bit types, 7 tokens take the single-tile kernels, 67 the resident ones and 259 the streamed ones."""
 
 from collections.abc import Callable
 from functools import partial
@@ -82,17 +82,18 @@ CASES = [
     _case("one token", 1, 1, 2, heads=3),
     _case("3 queries, 5 keys, causal", 3, 5, 8, heads=5, causal=True, learned=True),
     _case("odd head size", 17, 13, 7, rope=False, beta=0.0),
-    _case("31 tokens, D = 128", 31, 128, rope_base=100.0),
-    _case("64 tokens, D = 128", 64, 128),
+    _case("31 tokens, D = 128", 31, 128, offline=HALF + SINGLE, rope_base=100.0),
+    _case("64 tokens, D = 128", 64, 128, offline=HALF),
     _case("65 tokens, D = 40", 65, 40, heads=2, beta=30.0),
-    _case("128 tokens, D = 128", 128, 128),
-    _case("150 tokens, D = 16", 150, 16, heads=3),
+    _case("127 tokens, D = 64", 127, 64, offline=HALF),
+    _case("150 tokens, D = 16", 150, 16),
     _case("150 tokens, D = 32", 150, 32, scale=0.4),
     _case("150 tokens, D = 64", 150, 64),
     _case("131 queries, 157 keys, causal", 131, 157, 24, causal=True),
-    _case("256 tokens, D = 64", 256, 64, rope=False),
-    _case("257 tokens, D = 64", 257, 64),
-    _case("263 tokens, D = 128, causal", 263, 128, causal=True),
+    _case("255 tokens, D = 32", 255, 32, offline=HALF),
+    _case("256 tokens, D = 64", 256, 64, offline=HALF),
+    _case("257 tokens, D = 64", 257, 64, offline=HALF + SINGLE),
+    _case("263 tokens, D = 128, causal", 263, 128, causal=True, offline=HALF + SINGLE),
     _case("1 query, 300 keys", 1, 300, 32, heads=2),
     _case("70 queries, 199 keys, causal", 70, 199, 72, causal=True),
     _case("199 queries, 70 keys, causal", 199, 70, 6, heads=2, causal=True, learned=True),

@@ -1,0 +1,72 @@
+"""The host's side of one call: its tensors as kernel operands, its `Job` and its launch settings."""
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fastfusion.kernels.attention import settings
+from fastfusion.kernels.attention.tiles import Job
+from fastfusion.kernels.launch import dot_precision, gpu, power_of_two
+from fastfusion.kernels.rope import rope_table
+
+Operand = tuple[Tensor, int, int, int, int]
+
+
+@cache
+def _axes(layout: str) -> tuple[int, int, int]:
+    """Where the group (-1 for nowhere), the head and the token are."""
+    return layout.find("g"), layout.index("h"), layout.index("t")
+
+
+@cache
+def _constants(head_size: int, causal: bool, mask_queries: bool, precision: str) -> tuple[Any, ...]:
+    values = (head_size, max(power_of_two(head_size), 16), math.gcd(head_size, 8), causal, mask_queries, precision)
+    return tuple(map(tl.constexpr, values))
+
+
+class Call:
+    """`mask` has the axes of the layout, less the head. With a group axis it also marks absent queries."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        mask: Tensor | None,
+        betas: Tensor | None,
+        layout: str,
+        beta: float,
+        rope_base: float | None,
+        scale: float,
+        causal: bool,
+    ) -> None:
+        self.layout = layout
+        self._axes = group, head, token = _axes(layout)
+        shape = q.shape
+        queries, keys, heads, head_size = shape[token], k.shape[token], shape[head], shape[-1]
+        members = heads if group < 0 else heads * shape[group]
+        self.batch, self.sequences = shape[0], shape[0] * members
+
+        table = None if rope_base is None else rope_table(max(queries, keys), head_size, rope_base, q.device)
+        if mask is None:
+            mask_strides = (0, 0, 0)
+        elif group < 0:
+            mask_strides = (mask.stride(0), 0, mask.stride(1))
+        else:
+            mask_strides = (mask.stride(0), mask.stride(group), mask.stride(token))
+        constants = _constants(head_size, causal, group >= 0, dot_precision(q))
+        betas = None if betas is None else betas.contiguous()
+        self.job = Job(table, mask, betas, *mask_strides, beta, scale, members, heads, queries, keys, *constants)
+        self.plan = settings.plan(queries, keys, self.job.WIDTH.value, q.dtype == torch.float32, gpu(q))
+
+    def operand(self, x: Tensor) -> Operand:
+        """x with its strides. Only a tensor whose channels are apart, or whose rows are misaligned, is copied."""
+        strides = x.stride()
+        if strides[-1] != 1 or math.gcd(*strides[:-1]) % self.job.ALIGN.value:
+            x = x.contiguous()
+            strides = x.stride()
+        group, head, token = self._axes
+        return x, strides[0], 0 if group < 0 else strides[group], strides[head], strides[token]

@@ -1,0 +1,109 @@
+"""Sequences that fit in one tile. Tiny ones share a tile, whose scores are then block-diagonal.
+
+Each input is read once and each output written once. A tile never spans two samples, so one sample's NaN cannot
+reach another through a weight of zero.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastfusion.kernels.attention import steps
+from fastfusion.kernels.attention.call import Call, Operand
+from fastfusion.kernels.attention.steps import product
+from fastfusion.kernels.attention.tiles import (
+    Job,
+    Rows,
+    key_rows,
+    load,
+    load_turned,
+    query_rows,
+    store,
+    store_turned_back,
+)
+from fastfusion.kernels.launch import ceil_div, launch
+
+
+@triton.jit
+def _tile_rows(job: Job, TILE: tl.constexpr, SHARED: tl.constexpr) -> tl.tuple:
+    tile, row = tl.program_id(0), tl.arange(0, TILE)
+    if SHARED:
+        length = tl.maximum(job.queries, job.keys)
+        per_tile = TILE // length
+        tiles = tl.cdiv(job.members, per_tile)
+        slot = ((row + 0.5) * (1.0 / length)).to(tl.int32)  # row // length, without an integer division
+        batch, member = tile // tiles, tile % tiles * per_tile + slot
+        token = tl.where((slot < per_tile) & (member < job.members), row - slot * length, TILE)
+    else:
+        batch, member, token = tile // job.members, tile % job.members, row
+    return query_rows(job, batch, member, token), key_rows(job, batch, member, token)
+
+
+@triton.jit
+def _scores(job: Job, q: tl.tensor, k: tl.tensor, queries: Rows, keys: Rows, SHARED: tl.constexpr) -> tl.tensor:
+    s = steps.scores(job, q, k, queries, keys, True)
+    if SHARED:
+        s = tl.where(queries.member[:, None] == keys.member[None, :], s, -float("inf"))
+    return s
+
+
+@triton.jit
+def single_tile_forward(
+    lse: tl.tensor,
+    job: Job,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    out: tl.tuple,
+    TILE: tl.constexpr,
+    SHARED: tl.constexpr,
+) -> None:
+    queries, keys = _tile_rows(job, TILE, SHARED)
+    q_tile, k_tile, v_tile = load_turned(q, job, queries), load_turned(k, job, keys), load(v, job, keys)
+    s = _scores(job, q_tile, k_tile, queries, keys, SHARED)
+    steps.end_softmax(job, steps.attend(job, steps.begin_softmax(job, queries), s, v_tile), queries, out, lse)
+
+
+@triton.jit
+def single_tile_backward(
+    lse: tl.tensor,
+    job: Job,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    dout: tl.tuple,
+    dq: tl.tuple,
+    dk: tl.tuple,
+    dv: tl.tuple,
+    dbeta: tl.tensor,
+    TILE: tl.constexpr,
+    SHARED: tl.constexpr,
+) -> None:
+    queries, keys = _tile_rows(job, TILE, SHARED)
+    q_tile, k_tile, v_tile = load_turned(q, job, queries), load_turned(k, job, keys), load(v, job, keys)
+    do, level = load(dout, job, queries), steps.load_level(job, queries, lse)
+
+    p = steps.weight(job, _scores(job, q_tile, k_tile, queries, keys, SHARED), level[:, None])
+    dp = product(job, do, v_tile.T)
+    delta = tl.sum(p * dp, 1)
+    ds = (p * (dp - delta[:, None])).to(do.dtype)
+
+    store(dv, job, keys, product(job, p.to(do.dtype).T, do))
+    store_turned_back(dq, job, queries, product(job, ds, k_tile))
+    steps.store_beta_gradient(job, queries, level, delta, dbeta)
+    store_turned_back(dk, job, keys, product(job, ds.T, q_tile))
+
+
+def _grid(call: Call) -> tuple[int]:
+    job, settings = call.job, call.plan.forward
+    per_tile = settings["TILE"] // max(job.queries, job.keys) if settings["SHARED"] else 1
+    return (call.batch * ceil_div(job.members, per_tile),)
+
+
+def forward(call: Call, lse: Tensor, *operands: Operand) -> None:
+    launch(single_tile_forward, _grid(call), lse, call.job, *operands, **call.plan.forward)
+
+
+def backward(call: Call, lse: Tensor, dbeta: Tensor | None, *operands: Operand) -> None:
+    q, k, v, _, *gradients = operands
+    launch(single_tile_backward, _grid(call), lse, call.job, q, k, v, *gradients, dbeta, **call.plan.backward)

@@ -1,0 +1,178 @@
+"""The arithmetic of Softmax-β attention on one tile of queries and one of keys.
+
+Scores, their running maximum and the saved log-sum-exp are all kept unscaled, and the scale is applied to their
+differences. A weight then comes out the same in both passes however large the scores are.
+
+Going backward, with p the weights: dp = dout · v, delta = Σ p·dp over a row, and ds = p · (dp − delta).
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastfusion.kernels.attention.tiles import Job, Rows, load, row_index, store, store_turned_back
+from fastfusion.kernels.launch import ceil_div
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+HUGE = tl.constexpr(1e37)  # stands in for infinity, so that a row with no key never computes inf − inf
+
+
+@triton.jit
+def product(job: Job, a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    return tl.dot(a.to(b.dtype), b, total, input_precision=job.PRECISION)
+
+
+@triton.jit
+def weight(job: Job, score: tl.tensor, level: tl.tensor) -> tl.tensor:
+    gain = job.scale * LOG2_E
+    if level.dtype == tl.float64:  # as two float32 parts, since most GPUs are slow in float64
+        coarse = level.to(tl.float32)
+        exponent = (score - coarse) * gain - (level - coarse).to(tl.float32) * gain
+    else:
+        exponent = (score - level) * gain
+    return tl.exp2(exponent)
+
+
+@triton.jit
+def scores(job: Job, q: tl.tensor, k: tl.tensor, queries: Rows, keys: Rows, AT_EDGE: tl.constexpr) -> tl.tensor:
+    """[queries, keys], -inf where hidden. A tile that is not AT_EDGE is inside the keys and below the diagonal."""
+    s = product(job, q, k.T)
+    if AT_EDGE or job.mask is not None:
+        s = tl.where(keys.present[None, :], s, -float("inf"))
+    if AT_EDGE and job.CAUSAL:
+        s = tl.where(keys.token[None, :] <= queries.token[:, None], s, -float("inf"))
+    return s
+
+
+@triton.jit
+def begin_softmax(job: Job, queries: Rows) -> tl.tuple:
+    """(maximum, sum of weights, sum of weighted values) after β, which is one more key with a zero value."""
+    beta = tl.zeros(queries.token.shape, tl.float32)
+    if job.betas is None:
+        beta += job.beta
+    else:
+        beta += tl.load(job.betas + queries.head).to(tl.float32)
+    top = tl.where(beta == 0, -HUGE, tl.log(tl.where(beta == 0, 1.0, beta)) / job.scale)
+    return top, tl.where(beta == 0, 0.0, 1.0), tl.zeros((queries.token.shape[0], job.WIDTH), tl.float32)
+
+
+@triton.jit
+def attend(job: Job, state: tl.tuple, s: tl.tensor, v: tl.tensor) -> tl.tuple:
+    top, total, mixed = state
+    new_top = tl.maximum(top, tl.max(s, 1))
+    p, fade = weight(job, s, new_top[:, None]), weight(job, top, new_top)
+    return new_top, total * fade + tl.sum(p, 1), product(job, p, v, mixed * fade[:, None])
+
+
+@triton.jit
+def end_softmax(job: Job, state: tl.tuple, queries: Rows, out: tl.tuple, lse: tl.tensor) -> None:
+    """A row that is absent or sees nothing gets zeros, and a huge lse, which makes all its gradients zero."""
+    top, total, mixed = state
+    live = queries.present & (total != 0)
+    total = tl.where(live, total, 1.0)
+    store(out, job, queries, mixed * tl.where(live, 1 / total, 0.0)[:, None])
+    level = tl.where(live, top, HUGE).to(lse.dtype.element_ty) + tl.log2(total) * (1 / (job.scale * LOG2_E))
+    tl.store(lse + row_index(job, queries, job.queries), level, queries.inside)
+
+
+@triton.jit
+def load_level(job: Job, queries: Rows, lse: tl.tensor) -> tl.tensor:
+    return tl.load(lse + row_index(job, queries, job.queries), queries.inside, HUGE)
+
+
+def empty_notes(lse: Tensor) -> Tensor:
+    """Room for each query's lse and delta, padded to whole tiles so that reading them takes no mask."""
+    return lse.new_empty((*lse.shape[:2], ceil_div(lse.shape[2], 128) * 128, 2))
+
+
+@triton.jit
+def _notes(job: Job, queries: Rows, notes: tl.tensor) -> tl.tensor:
+    return notes + row_index(job, queries, tl.cdiv(job.queries, 128) * 128)[:, None] * 2 + tl.arange(0, 2)[None, :]
+
+
+@triton.jit
+def store_beta_gradient(job: Job, queries: Rows, level: tl.tensor, delta: tl.tensor, dbeta: tl.tensor) -> None:
+    """Each row's share of it: ∂out/∂β = −out / (Σ exp + β)."""
+    if dbeta is not None:
+        tl.store(dbeta + row_index(job, queries, job.queries), -delta * weight(job, 0.0, level), queries.inside)
+
+
+@triton.jit
+def begin_query_gradient(job: Job, queries: Rows, out: tl.tuple, dout: tl.tuple, lse: tl.tensor) -> tl.tuple:
+    """What is given for these rows, (dout, lse, an estimate of delta), and their sums, all zero.
+
+    delta = Σ p·dp is known only after the last key. dout · out is the same but for the output's rounding, which would
+    swamp the gradients wherever dp is nearly constant. So it serves as an estimate, corrected at the end.
+    """
+    do, level = load(dout, job, queries), load_level(job, queries, lse)
+    # Summed just as dp is, so that the two cancel exactly where one key has all the weight.
+    row = tl.arange(0, do.shape[0])
+    estimate = tl.sum(tl.where(row[:, None] == row[None, :], product(job, do, load(out, job, queries).T), 0.0), 1)
+    zeros = tl.zeros(do.shape, tl.float32)
+    return (do, level, estimate), (zeros, zeros, tl.zeros_like(estimate))
+
+
+@triton.jit
+def add_query_gradient(job: Job, given: tl.tuple, sums: tl.tuple, s: tl.tensor, k: tl.tensor, v: tl.tensor) -> tl.tuple:
+    do, level, estimate = given
+    gradient, mean_key, delta = sums
+    p = weight(job, s, level[:, None])
+    dp = product(job, do, v.T)
+    ds = p * (dp - estimate[:, None])
+    return product(job, ds, k, gradient), product(job, p, k, mean_key), delta + tl.sum(p * dp, 1)
+
+
+@triton.jit
+def end_query_gradient(
+    job: Job, queries: Rows, given: tl.tuple, sums: tl.tuple, dq: tl.tuple, dbeta: tl.tensor, notes: tl.tensor
+) -> None:
+    """Store dq and dbeta, and note each row's lse and delta for the gradients of the keys."""
+    _, level, estimate = given
+    gradient, mean_key, delta = sums
+    store_turned_back(dq, job, queries, gradient + (estimate - delta)[:, None] * mean_key)
+    store_beta_gradient(job, queries, level, delta, dbeta)
+    tl.store(_notes(job, queries, notes), tl.join(level, delta.to(level.dtype)))
+
+
+@triton.jit
+def _keys_by_queries(job: Job, of_keys: tl.tensor, of_queries: tl.tensor) -> tl.tensor:
+    # A float32 product depends on the order of its operands in the last bit, which large scores magnify.
+    if of_keys.dtype == tl.float32:
+        result = product(job, of_queries, of_keys.T).T
+    else:
+        result = product(job, of_keys, of_queries.T)
+    return result
+
+
+@triton.jit
+def add_key_gradients(
+    job: Job,
+    sums: tl.tuple,
+    k: tl.tensor,
+    v: tl.tensor,
+    q: tl.tensor,
+    do: tl.tensor,
+    keys: Rows,
+    queries: Rows,
+    notes: tl.tensor,
+    AT_EDGE: tl.constexpr,
+) -> tl.tuple:
+    """Works on [keys, queries], which spares transposing p and ds. Absent keys are left to the store."""
+    level, delta = tl.split(tl.load(_notes(job, queries, notes)))
+    s = _keys_by_queries(job, k, q)
+    if AT_EDGE and job.CAUSAL:
+        s = tl.where(keys.token[:, None] <= queries.token[None, :], s, -float("inf"))
+    p = weight(job, s, level[None, :])
+    dv = product(job, p, do, sums[1])
+    ds = p * (_keys_by_queries(job, v, do) - delta.to(tl.float32)[None, :])
+    return product(job, ds, q, sums[0]), dv
+
+
+@triton.jit
+def store_key_gradients(job: Job, keys: Rows, sums: tl.tuple, dk: tl.tuple, dv: tl.tuple) -> None:
+    key_sum, value_sum = sums
+    if job.mask is not None:
+        key_sum = tl.where(keys.present[:, None], key_sum, 0.0)
+        value_sum = tl.where(keys.present[:, None], value_sum, 0.0)
+    store_turned_back(dk, job, keys, key_sum)
+    store(dv, job, keys, value_sum)

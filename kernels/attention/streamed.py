@@ -1,0 +1,160 @@
+"""Sequences of any length, in the manner of FlashAttention-2 (Dao, 2023).
+
+A program owns BLOCK rows and streams the other side past them, CHUNK rows at a time. Streamed rows are turned by
+RoPE beforehand, because turning them here would repeat that work in every program. The backward pass is two kernels,
+one for each side, so it needs no atomics and repeats bit for bit.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastfusion.kernels.attention import steps
+from fastfusion.kernels.attention.call import Call, Operand
+from fastfusion.kernels.attention.tiles import Job, key_rows, load, load_turned, query_rows, rows_of, store, turn
+from fastfusion.kernels.launch import ceil_div, launch
+
+ROWS_AT_ONCE = 32  # in the passes that only move rows
+
+
+@triton.jit
+def block_of(job: Job, length: tl.tensor, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr) -> tl.tuple:
+    """(batch, member, first row). A sequence's programs are neighbours, so they share what they stream in L2."""
+    blocks = tl.cdiv(length, BLOCK)
+    sequence, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    if LAST_FIRST:  # under a causal mask the last queries have the most work
+        block = blocks - 1 - block
+    return sequence // job.members, sequence % job.members, block * BLOCK
+
+
+@triton.jit
+def _key_bounds(job: Job, first: tl.tensor, BLOCK: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
+    """Where the keys begin, where they begin to meet their end or the diagonal, and where they end."""
+    if job.CAUSAL:
+        edge, end = tl.minimum(job.keys, first), tl.minimum(job.keys, first + BLOCK)
+    else:
+        edge, end = job.keys, job.keys
+    return 0, edge // CHUNK * CHUNK, end
+
+
+@triton.jit(do_not_specialize=["length"])
+def turn_rows(
+    _: tl.tensor, job: Job, x: tl.tuple, y: tl.tuple, length: tl.tensor, SIGN: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """y = RoPE of x, or its transpose; a plain copy for SIGN = 0."""
+    batch, member, first = block_of(job, length, BLOCK, False)
+    rows = rows_of(job, batch, member, first + tl.arange(0, BLOCK), length, False)
+    tile = load(x, job, rows)
+    store(y, job, rows, tile if SIGN == 0 else turn(job, rows, tile, SIGN))
+
+
+@triton.jit
+def streamed_forward(
+    lse: tl.tensor,
+    job: Job,
+    q: tl.tuple,
+    turned_k: tl.tuple,
+    v: tl.tuple,
+    out: tl.tuple,
+    BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    batch, member, first = block_of(job, job.queries, BLOCK, job.CAUSAL)
+    queries = query_rows(job, batch, member, first + tl.arange(0, BLOCK))
+    q_tile = load_turned(q, job, queries)
+    state = steps.begin_softmax(job, queries)
+    bounds = _key_bounds(job, first, BLOCK, CHUNK)
+    for at_edge in tl.static_range(2):
+        for start in tl.range(bounds[at_edge], bounds[at_edge + 1], CHUNK):
+            keys = key_rows(job, batch, member, start + tl.arange(0, CHUNK))
+            s = steps.scores(job, q_tile, load(turned_k, job, keys), queries, keys, at_edge)
+            state = steps.attend(job, state, s, load(v, job, keys))
+    steps.end_softmax(job, state, queries, out, lse)
+
+
+@triton.jit
+def streamed_query_gradient(
+    lse: tl.tensor,
+    job: Job,
+    turned_q: tl.tuple,
+    turned_k: tl.tuple,
+    v: tl.tuple,
+    out: tl.tuple,
+    dout: tl.tuple,
+    dq: tl.tuple,
+    dbeta: tl.tensor,
+    notes: tl.tensor,
+    BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    batch, member, first = block_of(job, job.queries, BLOCK, job.CAUSAL)
+    queries = query_rows(job, batch, member, first + tl.arange(0, BLOCK))
+    q_tile = load(turned_q, job, queries)
+    given, sums = steps.begin_query_gradient(job, queries, out, dout, lse)
+    bounds = _key_bounds(job, first, BLOCK, CHUNK)
+    for at_edge in tl.static_range(2):
+        for start in tl.range(bounds[at_edge], bounds[at_edge + 1], CHUNK):
+            keys = key_rows(job, batch, member, start + tl.arange(0, CHUNK))
+            k_tile = load(turned_k, job, keys)
+            s = steps.scores(job, q_tile, k_tile, queries, keys, at_edge)
+            sums = steps.add_query_gradient(job, given, sums, s, k_tile, load(v, job, keys))
+    steps.end_query_gradient(job, queries, given, sums, dq, dbeta, notes)
+
+
+@triton.jit
+def streamed_key_gradients(
+    notes: tl.tensor,
+    job: Job,
+    turned_q: tl.tuple,
+    turned_k: tl.tuple,
+    v: tl.tuple,
+    dout: tl.tuple,
+    dk: tl.tuple,
+    dv: tl.tuple,
+    BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """CHUNK must divide the BLOCK of `streamed_query_gradient`, which wrote the notes."""
+    batch, member, first = block_of(job, job.keys, BLOCK, False)
+    keys = key_rows(job, batch, member, first + tl.arange(0, BLOCK))
+    k_tile, v_tile = load(turned_k, job, keys), load(v, job, keys)
+    sums = (tl.zeros((BLOCK, job.WIDTH), tl.float32), tl.zeros((BLOCK, job.WIDTH), tl.float32))
+    past_diagonal = tl.cdiv(first + BLOCK, CHUNK) * CHUNK if job.CAUSAL else 0
+    bounds = (first // CHUNK * CHUNK, tl.minimum(past_diagonal, job.queries), job.queries)
+    for part in tl.static_range(0 if job.CAUSAL else 1, 2):
+        for start in tl.range(past_diagonal if part else bounds[0], bounds[part + 1], CHUNK):
+            queries = query_rows(job, batch, member, start + tl.arange(0, CHUNK))
+            q_tile, do = load(turned_q, job, queries), load(dout, job, queries)
+            sums = steps.add_key_gradients(job, sums, k_tile, v_tile, q_tile, do, keys, queries, notes, part == 0)
+    steps.store_key_gradients(job, keys, sums, dk, dv)
+
+
+def turn_into(call: Call, x: Operand, y: Operand, length: int, sign: int) -> None:
+    grid = (call.sequences * ceil_div(length, ROWS_AT_ONCE),)
+    launch(turn_rows, grid, x[0], call.job, x, y, length, SIGN=sign, BLOCK=ROWS_AT_ONCE)
+
+
+def turned(call: Call, x: Operand, length: int) -> Operand:
+    """A copy of x turned by RoPE, or x itself in a call without RoPE."""
+    if call.job.table is None:
+        return x
+    y = call.operand(torch.empty_like(x[0], memory_format=torch.contiguous_format))
+    turn_into(call, x, y, length, 1)
+    return y
+
+
+def forward(call: Call, lse: Tensor, q: Operand, k: Operand, v: Operand, out: Operand) -> None:
+    job, settings = call.job, call.plan.forward
+    grid = (call.sequences * ceil_div(job.queries, settings["BLOCK"]),)
+    launch(streamed_forward, grid, lse, job, q, turned(call, k, job.keys), v, out, **settings)
+
+
+def backward(call: Call, lse: Tensor, dbeta: Tensor | None, *operands: Operand) -> None:
+    job, by_query, by_key = call.job, call.plan.backward, call.plan.keys_backward or call.plan.backward
+    q, k, v, out, dout, dq, dk, dv = operands
+    q, k, notes = turned(call, q, job.queries), turned(call, k, job.keys), steps.empty_notes(lse)
+    grid = (call.sequences * ceil_div(job.queries, by_query["BLOCK"]),)
+    launch(streamed_query_gradient, grid, lse, job, q, k, v, out, dout, dq, dbeta, notes, **by_query)
+    grid = (call.sequences * ceil_div(job.keys, by_key["BLOCK"]),)
+    launch(streamed_key_gradients, grid, notes, job, q, k, v, dout, dk, dv, **by_key)
