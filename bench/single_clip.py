@@ -1,10 +1,12 @@
 """MAFormer's inference on one clip. Every contender has batch norm folded, runs in bfloat16 and replays a graph."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,6 +17,8 @@ from bench.problem import TOLERANCE, compiled, relative_error
 from bench.results import OURS, Row
 from bench.timing import capture, device_times, wall_times
 from fastfusion import use_backend
+from fastfusion.reference.csa import csa as literal_csa
+from fastfusion.reference.csa_collapsed import collapsed_csa
 from fastfusion.training import Predictor, files, load_recipe, run, settings
 from fastfusion.training.hardware import arithmetic
 from fastfusion.training.tasks.maformer import MAFormerTask
@@ -46,8 +50,9 @@ def _save_untrained_run(folder: Path, name: str, layout: str, persons: int) -> n
     return dataset.skeleton[0]
 
 
-def _plain(model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    with use_backend("reference"), arithmetic(x.device, torch.bfloat16):
+def _plain(model: Callable[[Tensor], Tensor], x: Tensor, csa: Callable[..., Tensor]) -> Tensor:
+    formulation = mock.patch.object(sys.modules["fastfusion.ops.csa"], "literal_csa", csa)
+    with use_backend("reference"), formulation, arithmetic(x.device, torch.bfloat16):
         return model(x)
 
 
@@ -63,7 +68,9 @@ def _measure(label: str, predictor: Predictor, clip: np.ndarray, peers: bool, ti
     if peers:
         torch.compiler.reset()
         plain = copy.deepcopy(exact).bfloat16()  # so that no weight is cast at each call
-        works |= {"eager": partial(_plain, plain, x), "compiled": partial(_plain, compiled(plain), x)}
+        works["eager + graph"] = partial(_plain, plain, x, literal_csa)
+        for name, csa in {"compiled + graph": literal_csa, "compiled, collapsed CSA + graph": collapsed_csa}.items():
+            works[name] = partial(_plain, compiled(plain), x, csa)
     for name, work in works.items():
         if (error := relative_error([work()], [truth])) > TOLERANCE:
             raise ValueError(f"{name} gives a wrong result: relative error {error:.2g}")

@@ -1,6 +1,7 @@
 """The `fastfusion` command. Each subcommand imports its libraries when it runs, which keeps `--help` quick."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 import typer
@@ -33,7 +34,9 @@ app.command()(verify)
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="fastfusion")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"warning: {printable(str(message))}", file=sys.stderr)
+            app(arguments, prog_name="fastfusion")
     except InputError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fastfusion.training.text import printable
+from fastfusion.training.text import counted, printable
 
 _SCORES = {"top1": "top-1", "top5": "top-5", "macro_f1": "macro-F1"}
 
@@ -24,7 +24,7 @@ def score_lines(title: str, scores: Mapping[str, Any]) -> Iterator[str]:
         f"{name} {scores[key]:.1%}" + (f" ± {100 * deviation[key]:.1f}" if deviation else "")
         for key, name in _SCORES.items()
     ]
-    clips = f" on {scores['clips']:,} clips" if "clips" in scores else ""
+    clips = f" on {counted(scores['clips'], 'clip')}" if "clips" in scores else ""
     yield f"{title}: {', '.join(figures)}{clips}"
     if "without_duplicates" in scores:
         yield from score_lines("  without copies of training clips", scores["without_duplicates"])

@@ -37,6 +37,8 @@ def predict(
 ) -> None:
     """Label raw clips, or find the actions in long recordings."""
     clips: NamedClips = [(file, Path(file)) for file in files or []]
+    if folder := next((file for file in files or [] if Path(file).is_dir()), None):
+        raise InputError(f"{folder}: is a folder; name its files, or score labelled clips with `evaluate --data`")
     if parts:
         clips.append((parts[0].partition("=")[2], _one_clip(parts)))
     if not clips:

@@ -40,9 +40,13 @@ def train(
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         raise typer.Exit(128 + stop.signal_number) from None
-    except torch.OutOfMemoryError as error:
-        raise InputError(f"{recipe}: the GPU ran out of memory; try a batch_size below {loaded.batch_size}") from error
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise InputError(
+            f"{recipe}: ran out of memory; in a new --out, try a batch_size below {loaded.batch_size}"
+        ) from error
     _show(results)
+    if loaded.test and "test" not in results:
+        say("Nothing was tested, as no clip could be held out. Add subjects or recordings, or a 'split' column.")
     report = out / "report.html"
     say(f"Saved in {out}." + (f" The report is {report}." if report.exists() else ""))
 

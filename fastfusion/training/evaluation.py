@@ -8,13 +8,14 @@ from typing import Any, Literal
 import numpy as np
 
 from fastfusion.data import Dataset
+from fastfusion.data.options import check_choice
 from fastfusion.errors import InputError
 from fastfusion.training import metrics
 from fastfusion.training.distributed import World, join_world
 from fastfusion.training.hardware import Precision, choose_dtype
 from fastfusion.training.inference import Classifier, Ensemble
 from fastfusion.training.run import SPLIT, Run, open_runs
-from fastfusion.training.split_record import SplitRecord, fingerprint
+from fastfusion.training.split_record import SplitRecord, among, copies_of_training_clips, fingerprint
 from fastfusion.training.splits import load_data, with_data_path
 from fastfusion.training.task import Feed, Inputs
 
@@ -34,10 +35,8 @@ class Selection:
 
     @staticmethod
     def of_split(dataset: Dataset, split: Split) -> "Selection":
-        clips, digests = dataset.splits[SPLIT_KEYS[split]], dataset.digests()
-        return Selection(
-            dataset, clips, dataset.labels[clips], np.isin(digests[clips], digests[dataset.splits["train"]])
-        )
+        clips = dataset.splits[SPLIT_KEYS[split]]
+        return Selection(dataset, clips, dataset.labels[clips], copies_of_training_clips(dataset, clips))
 
     @property
     def names(self) -> list[str]:
@@ -79,6 +78,7 @@ def evaluate(
 
     Under `torchrun` the processes share the clips, and each returns the whole result.
     """
+    check_choice("split", split, SPLIT_KEYS)
     opened = open_runs([runs] if isinstance(runs, str | Path) else runs)
     with join_world(device) as world:
         return evaluate_runs(opened, data, split, world, precision)
@@ -101,13 +101,15 @@ def evaluate_runs(
 def evaluate_selections(ensemble: Ensemble, selections: list[Selection], world: World) -> Evaluation:
     """Each member reads its own selection, of the same clips."""
     ablations = list(dict.fromkeys(name for member in ensemble.members for name in member.task.ablations()))
-    whole, ablated = [], {name: list[np.ndarray]() for name in ablations}
+    whole, ablated = [], {name: list[np.ndarray | None]() for name in ablations}
     for member, selection in zip(ensemble.members, selections, strict=True):
         feed = member.feed(selection.dataset)
         whole.append(_shared_logits(member, feed, selection.clips, world, dict))
         for name, logits in ablated.items():
-            change = member.task.ablations().get(name)
-            logits.append(_shared_logits(member, feed, selection.clips, world, change) if change else whole[-1])
+            if change := member.task.ablations().get(name):
+                logits.append(_shared_logits(member, feed, selection.clips, world, change))
+            else:  # a member that reads only the removed modality has nothing left to say
+                logits.append(None if name.removeprefix("without ") in member.task.modalities else whole[-1])
     combined = {name: ensemble.combine(logits) for name, logits in ablated.items()}
     return Evaluation(ensemble.classes, selections[0], ensemble.combine(whole), combined)
 
@@ -132,7 +134,7 @@ def select_clips(run: Run, data: str | Path | None, split: Split) -> Selection:
     if (labels < 0).any():
         unknown = dataset.classes[dataset.labels[clips][labels.argmin()]]
         raise InputError(f"{source}: has the class '{unknown}', which {run.folder} does not know")
-    duplicated = np.isin(dataset.digests()[clips], record.digests["train"])
+    duplicated = among(dataset, clips, record.trained)
     return Selection(dataset, clips, labels, duplicated, [*notes, *dataset.notes, *run.task.notes(dataset, clips)])
 
 
@@ -144,7 +146,7 @@ def _unseen_test_clips(run: Run, dataset: Dataset, record: SplitRecord) -> tuple
         clips, notes = dataset.splits["test"], [dataset.split_rule]
     else:
         clips, notes = np.arange(len(dataset)), ["This data names no test split, so all its clips are scored."]
-    seen = record.has_seen(dataset.digests()[clips])
+    seen = among(dataset, clips, record.seen)
     if seen.any():
         notes.append(f"Left out {seen.sum():,} clips that the run trained or validated on.")
     return clips[~seen], notes

@@ -1,13 +1,15 @@
 """Starts a model from another run's weights."""
 
+import dataclasses
 from pathlib import Path
 
 import numpy as np
 from torch import nn
 
+from fastfusion.data import Dataset
 from fastfusion.errors import InputError
 from fastfusion.training.run import SPLIT, Run, first_misfit
-from fastfusion.training.split_record import SplitRecord
+from fastfusion.training.split_record import SplitRecord, among
 from fastfusion.training.task import Task
 
 
@@ -18,6 +20,10 @@ def start_from(source: Run, task: Task, model: nn.Module) -> str:
         None not in layouts and len({layout.parents for layout in layouts if layout}) > 1
     ):
         raise InputError(f"{source.folder}: has another model family, joint layout or channels than this run")
+    try:
+        task.check_source(source.task)
+    except InputError as error:
+        raise InputError(f"{source.folder}: {error}; fine-tuning needs the same setting") from None
     weights, new = dict(source.weights), model.state_dict()
     shared = [name for name in task.classes if name in source.task.classes]
     rows, source_rows = ([classes.index(name) for name in shared] for classes in (task.classes, source.task.classes))
@@ -33,7 +39,18 @@ def start_from(source: Run, task: Task, model: nn.Module) -> str:
     return f"Starting from {source.folder}, which knows {len(shared)} of these {len(task.classes)} classes."
 
 
-def clips_seen_by(source: str, digests: np.ndarray) -> int:
-    """How many of these clips the run `source` learned from, as far as its folder tells."""
-    record = Path(source).expanduser() / SPLIT
-    return int(SplitRecord.read(record).has_seen(digests).sum()) if record.exists() else 0
+def seen_by_sources(task: Task) -> np.ndarray:
+    """Content hashes of the clips that the task's first weights have learned from, as far as their folders tell."""
+    records = [Path(source).expanduser() / SPLIT for source in task.source_runs]
+    seen = [SplitRecord.read(record).seen for record in records if record.exists()]
+    return np.unique(np.concatenate([np.empty(0, np.uint64), *seen]))
+
+
+def withhold_seen(dataset: Dataset, seen: np.ndarray) -> Dataset:
+    """The dataset without the validation and test clips that are among `seen`."""
+    splits, rule = dict(dataset.splits), dataset.split_rule
+    for split, name in (("val", "validation"), ("test", "test")):
+        if (known := among(dataset, splits[split], seen)).any():
+            splits[split] = splits[split][~known]
+            rule += f" Left out {known.sum():,} of {len(known):,} {name} clips, which the first weights learned from."
+    return dataclasses.replace(dataset, splits=splits, split_rule=rule)

@@ -25,7 +25,7 @@ class Graphed:
     weights restored afterwards. A graph freezes every Python value that the function reads: whatever changes between
     calls, such as a learning rate, must live in a tensor. On a CPU, or with `enabled=False`, every call is eager.
 
-    Inputs may be on any device. Nothing here waits for the GPU, except the capture itself.
+    Inputs may be on any device. Nothing here waits for the GPU, except meeting a new shape.
     """
 
     def __init__(
@@ -48,6 +48,7 @@ class Graphed:
         self._calls[shapes] += 1
         with torch.cuda.device(self.device):
             if self._calls[shapes] <= EAGER_CALLS:
+                self._drop_captures()
                 return self._warm_up(to_device(inputs, self.device))
             if shapes not in self._captures:
                 self._captures[shapes] = self._capture(to_device(inputs, self.device))
@@ -57,6 +58,14 @@ class Graphed:
             capture.graph.replay()
             self.replays += 1
             return capture.output.clone()  # the graphs share their memory, so any replay may overwrite it
+
+    def _drop_captures(self) -> None:
+        """An eager call cannot use the graphs' memory, so keeping them meanwhile would double the peak."""
+        if self._captures:
+            torch.cuda.synchronize()
+            self._captures.clear()
+            self._pool = torch.cuda.graph_pool_handle()
+            torch.cuda.empty_cache()
 
     def _warm_up(self, inputs: dict[str, Tensor]) -> Tensor:
         """Runs on the capturing stream, for which cuBLAS and autograd set up state on first use."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal, get_args
 
 import torch
 
+from fastfusion.data.options import check_choice
 from fastfusion.errors import InputError
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
@@ -26,6 +27,7 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     """`auto` is bfloat16 on GPUs that compute it natively, float16 on older ones and float32 on a CPU."""
+    check_choice("precision", precision, get_args(Precision))
     if precision != "auto":
         return getattr(torch, precision)
     if device.type != "cuda":
@@ -46,9 +48,13 @@ def arithmetic(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
         with torch.autocast(device.type, dtype, cache_enabled=False):
             yield
         return
-    # cuDNN's TF32 kernels differ by batch size in the third digit, which would tie a clip's result to its batch.
-    allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    # TF32 kernels differ by batch size in the third digit, which would tie a clip's result to its batch.
+    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    rounding = [backend for backend in backends if device.type == "cuda" and backend.fp32_precision == "tf32"]
+    for backend in rounding:
+        backend.fp32_precision = "ieee"
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = allowed
+        for backend in rounding:
+            backend.fp32_precision = "tf32"

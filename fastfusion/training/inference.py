@@ -64,6 +64,7 @@ class Ensemble:
                 raise InputError(f"{run.folder}: its classes differ from those of {runs[0].folder}")
         self.members = [Classifier.of_run(run, device, dtype) for run in runs]
 
-    def combine(self, logits: Sequence[np.ndarray]) -> np.ndarray:
-        """One array from an array for each member."""
-        return np.average(logits, axis=0, weights=[member.task.ensemble_weight for member in self.members])
+    def combine(self, logits: Sequence[np.ndarray | None]) -> np.ndarray:
+        """One array from an array for each member, or None for a member that abstains."""
+        votes = [(own, m.task.ensemble_weight) for own, m in zip(logits, self.members, strict=True) if own is not None]
+        return np.average([own for own, _ in votes], axis=0, weights=[weight for _, weight in votes])

@@ -49,6 +49,7 @@ class Loop:
             self._clock = time.perf_counter()
             while self.standing.step < self.steps:
                 self._run_epoch(request)
+        self._obey(*self.world.any_of(request.signal_number))  # one that came after the last step
 
     def _run_epoch(self, request: StopRequest) -> None:
         epoch, first = divmod(self.standing.step, self.steps_per_epoch)
@@ -64,9 +65,12 @@ class Loop:
                 self._finish_epoch(epoch)
             if stop or save:
                 self._save()
-            if stop:
-                message = f"{signal.Signals(stop).name}: saved step {self.standing.step}; add --resume to continue"
-                raise Interrupted(message, stop)
+            self._obey(stop)
+
+    def _obey(self, signal_number: int) -> None:
+        if signal_number:
+            name = signal.Signals(signal_number).name
+            raise Interrupted(f"{name}: saved step {self.standing.step}; add --resume to continue", signal_number)
 
     def _step(self, batch: np.ndarray, epoch: int, index: int) -> torch.Tensor:
         clips = self.world.share(batch)
@@ -142,7 +146,9 @@ class Loop:
     def _diverged(self, what: str) -> InputError:
         path = self.checkpoints.path
         kept = f"the last good checkpoint is {path}" if path.exists() else "no checkpoint had been saved yet"
-        return InputError(f"{path.parent}: {what}; try a lower optimizer.lr or set optimizer.clip_norm; {kept}")
+        return InputError(
+            f"{path.parent}: {what}; {kept}. In a new --out, lower optimizer.lr or set optimizer.clip_norm"
+        )
 
 
 def _merit(row: dict[str, float]) -> tuple[float, float]:

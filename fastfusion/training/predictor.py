@@ -1,6 +1,6 @@
 """Labels for raw clips."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,14 +49,15 @@ class Predictor:
         """A skeleton array is [T,V,C] or [P,T,V,C] and an inertial one [T,C], both as recorded."""
         return self.predict_many([clip])[0]
 
-    def predict_many(self, clips: Sequence[RawClip]) -> list[Prediction]:
+    def predict_many(self, clips: Iterable[RawClip]) -> list[Prediction]:
         return [
             Prediction(self.classes[row.argmax()], dict(zip(self.classes, row.tolist(), strict=True)))
             for row in self.probabilities(clips)
         ]
 
-    def probabilities(self, clips: Sequence[RawClip]) -> np.ndarray:
+    def probabilities(self, clips: Iterable[RawClip]) -> np.ndarray:
         """[clips, classes]."""
+        clips = [clips] if isinstance(clips, str | Path | Mapping) else list(clips)
         logits = np.empty((len(clips), len(self.classes)))
         for start in range(0, len(clips), CHUNK):
             logits[start : start + CHUNK] = self._logits([self.by_modality(c) for c in clips[start : start + CHUNK]])

@@ -54,7 +54,7 @@ def train(
     if streams:
         if not hasattr(recipe.input, "stream"):
             raise InputError(f"--streams needs a recipe with the key 'input.stream', which {recipe.task} lacks")
-        levels.append(_Level("streams", {stream: {"input": {"stream": stream}} for stream in STREAMS}))
+        levels.append(_Level("streams", {stream: _stream_changes(recipe, stream) for stream in STREAMS}))
     with join_world(recipe.device) as world:
         return _train_levels(
             recipe, Path(out).expanduser(), levels, world, Monitor(quiet=quiet or not world.leads), resume
@@ -107,6 +107,11 @@ def _mean_and_deviation(scores: list[dict[str, Any]]) -> dict[str, Any]:
     """Each member counts once, and the deviation is the sample's (n − 1)."""
     means = {key: statistics.fmean(score[key] for score in scores) for key in _AVERAGED}
     return means | {"deviation": {key: statistics.stdev(score[key] for score in scores) for key in _AVERAGED}}
+
+
+def _stream_changes(recipe: Recipe, stream: str) -> dict[str, Any]:
+    """When fine-tuning, each stream starts from the same stream of the earlier series."""
+    return {"input": {"stream": stream}, "init_from": recipe.init_from and str(Path(recipe.init_from, stream))}
 
 
 def _fold_name(subject: str) -> str:

@@ -5,7 +5,7 @@ import difflib
 import json
 import math
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from fastfusion.errors import InputError
@@ -79,6 +79,14 @@ def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
         else:
             flat[prefix + field.name] = value
     return flat
+
+
+def require_equal(earlier: Any, now: Any, prefix: str = "", ignore: Collection[str] = ()) -> None:
+    """Raises InputError for the first key whose values differ."""
+    before = flatten(earlier, prefix)
+    for key, value in flatten(now, prefix).items():
+        if key not in ignore and before.get(key) != value:
+            raise InputError(f"was started with {key} = {toml_value(before.get(key))}, not {toml_value(value)}")
 
 
 def to_toml(settings: Any) -> str:

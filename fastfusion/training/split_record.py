@@ -1,9 +1,8 @@
-"""split.json: which clips a run trained, validated and tested on."""
+"""split.json: which clips a run trained, validated and tested on, recognised by their content."""
 
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,23 +10,36 @@ from fastfusion.data import Dataset
 from fastfusion.errors import InputError
 from fastfusion.training import files
 
+SPLITS = ("train", "val", "test")
+
 
 def fingerprint(dataset: Dataset) -> str:
     """Changes when any clip's content, label or place does."""
     digest = hashlib.sha256("\n".join(dataset.classes).encode(errors="replace"))
-    for array in (dataset.digests(), dataset.labels):
+    for array in (_digests(dataset), dataset.labels):
         digest.update(array.tobytes())
     return digest.hexdigest()
 
 
-def describe_split(dataset: Dataset) -> dict[str, Any]:
-    """The file's contents: the data's fingerprint, and each split's clips as [index, name, content hash]."""
-    digests = dataset.digests()
+def among(dataset: Dataset, clips: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """For each of these clips, whether the content hash of any of its modalities is in `known`."""
+    digests = _digests(dataset)[clips]
+    return (np.isin(digests, known) & (digests != 0)).any(axis=1)
+
+
+def copies_of_training_clips(dataset: Dataset, clips: np.ndarray) -> np.ndarray:
+    return among(dataset, clips, _digests(dataset)[dataset.splits["train"]])
+
+
+def write_split(path: Path, dataset: Dataset, inherited: np.ndarray) -> None:
+    """A clip is a row [index, name, hash of each modality]. `inherited` is what earlier runs learned from."""
+    digests = _digests(dataset)
     splits = {
-        split: [[index, dataset.names[index], f"{digests[index]:016x}"] for index in clips.tolist()]
-        for split, clips in dataset.splits.items()
+        split: [[index, dataset.names[index], *_spelled(digests[index])] for index in dataset.splits[split].tolist()]
+        for split in SPLITS
     }
-    return {"fingerprint": fingerprint(dataset), "rule": dataset.split_rule, "splits": splits}
+    record = {"fingerprint": fingerprint(dataset), "rule": dataset.split_rule, "splits": splits}
+    files.write_json(path, record | {"inherited": _spelled(inherited)}, indent=None)
 
 
 @dataclass(frozen=True)
@@ -35,17 +47,19 @@ class SplitRecord:
     fingerprint: str
     rule: str
     clips: dict[str, np.ndarray]
-    digests: dict[str, np.ndarray]
+    trained: np.ndarray  # content hashes of the training clips
+    seen: np.ndarray  # and also of the validation clips, and of all that the run's sources have seen
 
     @staticmethod
     def read(path: Path) -> "SplitRecord":
         record = files.read_json(path)
         try:
-            splits = {name: record["splits"][name] for name in ("train", "val", "test")}
-            clips = {name: np.array([row[0] for row in rows], np.int64) for name, rows in splits.items()}
-            digests = {name: np.array([int(row[2], 16) for row in rows], np.uint64) for name, rows in splits.items()}
-            return SplitRecord(record["fingerprint"], record["rule"], clips, digests)
-        except (LookupError, TypeError, ValueError) as error:
+            rows = {split: record["splits"][split] for split in SPLITS}
+            clips = {split: np.array([row[0] for row in rows[split]], np.int64) for split in SPLITS}
+            trained, validated = ([text for row in rows[split] for text in row[2:]] for split in ("train", "val"))
+            seen = _parsed([*trained, *validated, *record["inherited"]])
+            return SplitRecord(record["fingerprint"], record["rule"], clips, _parsed(trained), seen)
+        except (LookupError, TypeError, ValueError, OverflowError) as error:
             raise InputError(f"{path}: damaged ({error!r})") from error
 
     def describes(self, dataset: Dataset) -> bool:
@@ -53,6 +67,14 @@ class SplitRecord:
         same_clips = self.fingerprint == fingerprint(dataset)
         return same_clips and all(np.array_equal(clips, dataset.splits[name]) for name, clips in self.clips.items())
 
-    def has_seen(self, digests: np.ndarray) -> np.ndarray:
-        """Whether the run trained or validated on each of these clips."""
-        return np.isin(digests, np.concatenate([self.digests["train"], self.digests["val"]]))
+
+def _digests(dataset: Dataset) -> np.ndarray:
+    return dataset.digests()[:, None]
+
+
+def _spelled(digests: np.ndarray) -> list[str]:
+    return [f"{digest:016x}" for digest in digests.tolist() if digest]
+
+
+def _parsed(texts: list[str]) -> np.ndarray:
+    return np.array([int(text, 16) for text in texts], np.uint64)

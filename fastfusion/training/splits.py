@@ -1,11 +1,14 @@
 """Loads a recipe's data and decides which clips train, validate and test."""
 
 import dataclasses
+import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 
 from fastfusion import data
+from fastfusion.data.progress import reading_bar
 from fastfusion.errors import InputError
 from fastfusion.training.recipe import Recipe
 from fastfusion.training.task import task_class
@@ -17,13 +20,17 @@ def load_data(recipe: Recipe, clip_format: data.ClipFormat | None = None) -> dat
     """The recipe's data, split as the data itself says. `clip_format` makes it fit a saved run."""
     if recipe.data.path is None:
         if recipe.data.synthetic:
+            for key in ("split", "test_share", "layout", "channels", "persons", "image_size"):
+                if getattr(recipe.data, key) != getattr(data.LoadOptions, key):
+                    raise InputError(f"'data.{key}' does not apply to the synthetic data; give --data PATH")
             return data.synthetic()
         raise InputError("this recipe needs data: give --data PATH")
     options = {field.name: getattr(recipe.data, field.name) for field in dataclasses.fields(data.LoadOptions)}
     options["modalities"] = task_class(recipe.task).modalities_to_load(recipe)
     if clip_format is not None:
         options["layout"] = None  # the format holds it, and a layout's file may be gone by now
-    return data.load(recipe.data.path, format=clip_format, **options)
+    with reading_bar() if os.environ.get("RANK", "0") == "0" else nullcontext() as progress:
+        return data.load(recipe.data.path, format=clip_format, progress=progress, **options)
 
 
 def with_data_path(recipe: Recipe, path: str | Path | None) -> Recipe:

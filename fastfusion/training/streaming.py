@@ -18,7 +18,7 @@ _TIME_AXIS = {"skeleton": -3, "inertial": -2}
 
 @dataclass(frozen=True)
 class Span:
-    """Seconds from the first frame. `label` is None below the threshold, and where nobody is in view."""
+    """Seconds from the first frame. `label` is None below the threshold, and if most frames show nobody."""
 
     start: float
     end: float
@@ -117,6 +117,8 @@ class SlidingWindow:
 
     def _predict(self, clips: list[dict[str, Any]]) -> list[Prediction | None]:
         try:
+            if any("skeleton" in clip and _mostly_empty(clip["skeleton"]) for clip in clips):
+                raise data.NoBodyError("too few frames show a body")
             return list(self.predictor.predict_many(clips))
         except data.NoBodyError:
             if len(clips) > 1:
@@ -144,6 +146,12 @@ def merge_spans(spans: Iterable[Span]) -> list[Span]:
             border = (span.start + merged[-1].end) / 2
             merged[-1:] = replace(merged[-1], end=border), replace(span, start=border)
     return merged
+
+
+def _mostly_empty(skeleton: np.ndarray) -> bool:
+    """Whether most frames show nobody. A label would then claim more time than was seen."""
+    in_frame = (np.nan_to_num(np.moveaxis(skeleton, -3, 0)) != 0).reshape(skeleton.shape[-3], -1).any(axis=1)
+    return 2 * in_frame.sum() < len(in_frame)
 
 
 def _cut(modality: str, track: Any, start: int, end: int, frames: int) -> Any:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fastfusion.data import ClipFormat, Clips, Dataset
+from fastfusion.training.settings import require_equal
 
 if TYPE_CHECKING:
     from fastfusion.training.recipe import Recipe
@@ -89,6 +90,15 @@ class Task(ABC):
     def ensemble_weight(self) -> float:
         return 1.0
 
+    @property
+    def source_runs(self) -> tuple[str, ...]:
+        """The runs that the first weights come from. Clips that they have seen are kept out of every score."""
+        return () if self.recipe.init_from is None else (self.recipe.init_from,)
+
+    def check_source(self, source: Task) -> None:
+        """Raises InputError if the weights of `source` would mean something else under this recipe."""
+        require_equal(source.recipe.model, self.recipe.model, "model.")
+
     def notes(self, dataset: Dataset, clips: np.ndarray) -> list[str]:
         """What a user should know about these clips, a line each."""
         return []
@@ -118,7 +128,7 @@ class Task(ABC):
         """For inference, may store in `dtype` the weights that autocast would otherwise cast at every call."""
 
     def ablations(self) -> dict[str, Callable[[Inputs], Inputs]]:
-        """Named changes to the inputs, under each of which `evaluate` also reports accuracy."""
+        """Under "without MODALITY", the change to the inputs that removes it. `evaluate` scores each."""
         return {}
 
     @abstractmethod

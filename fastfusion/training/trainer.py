@@ -13,15 +13,16 @@ from fastfusion.training import files, hardware, run, settings
 from fastfusion.training.checkpoint import Checkpoints
 from fastfusion.training.distributed import World
 from fastfusion.training.evaluation import SPLIT_KEYS, Evaluation, Selection, Split, evaluate_selections
-from fastfusion.training.finetuning import clips_seen_by, start_from
+from fastfusion.training.finetuning import seen_by_sources, start_from, withhold_seen
 from fastfusion.training.inference import Ensemble
 from fastfusion.training.learner import Learner
 from fastfusion.training.loop import Loop
 from fastfusion.training.monitor import Monitor
 from fastfusion.training.recipe import Recipe, load_recipe
-from fastfusion.training.split_record import SplitRecord, describe_split
+from fastfusion.training.split_record import SplitRecord, copies_of_training_clips, write_split
 from fastfusion.training.splits import apply_split, load_data, with_data_path
-from fastfusion.training.task import task_class
+from fastfusion.training.task import Task, task_class
+from fastfusion.training.text import counted
 
 # These may differ when a run resumes. The data may move, too: its fingerprint is compared instead.
 _FREE_KEYS = ("description", "device", "cuda_graph", "checkpoint_seconds", "report", "data.path", "data.cache")
@@ -31,21 +32,26 @@ def train_run(recipe: Recipe, folder: Path, world: World, monitor: Monitor, *, r
     """Trains, evaluates and reports into `folder`, and returns the contents of its metrics.json."""
     if recipe.batch_size % world.size:
         raise InputError(f"batch_size {recipe.batch_size} cannot be shared equally among {world.size} processes")
-    recipe, finished = world.on_leader(lambda: _look_into(folder, recipe, resume))
-    if finished is not None:
-        monitor.say(f"{folder} is already finished.")
-        return finished
+    recipe = world.on_leader(lambda: _look_into(folder, recipe, resume))
 
     # Everything that the user's input can break comes before the folder is made, so that they can simply try again.
     dataset = apply_split(recipe, load_data(recipe))
-    learner = _build_learner(recipe, dataset, world, monitor)
+    if len(dataset.classes) < 2:
+        raise InputError(f"{recipe.data.path}: has one class, '{dataset.classes[0]}'; training needs at least two")
+    task = task_class(recipe.task).for_dataset(recipe, dataset, dataset.splits["train"])
+    inherited = seen_by_sources(task)
+    dataset = withhold_seen(dataset, inherited)
+    if finished := world.on_leader(lambda: _earlier_result(folder, recipe, dataset)):
+        monitor.say(f"{folder} is already finished.")
+        return finished
+    learner = _build_learner(task, dataset, world, monitor)
     notes = _notes(learner, dataset)
     for note in notes:
         monitor.say_once(note)
 
     with ExitStack() as stack:
         world.on_leader(lambda: stack.enter_context(run.claimed(folder)))
-        world.on_leader(lambda: _begin(folder, recipe, dataset, resume))
+        world.on_leader(lambda: _begin(folder, recipe, dataset, inherited, resume))
         checkpoints = Checkpoints(folder / run.CHECKPOINT, recipe.checkpoint_seconds)
         loop = Loop(learner, dataset, checkpoints, checkpoints.restore(learner), monitor)
         monitor.say(_plan(loop))
@@ -55,29 +61,31 @@ def train_run(recipe: Recipe, folder: Path, world: World, monitor: Monitor, *, r
     return results
 
 
-def _look_into(folder: Path, recipe: Recipe, resume: bool) -> tuple[Recipe, dict[str, Any] | None]:
-    """The recipe to run, and the metrics if the folder already holds its result."""
-    run.check_vacant(folder, run.RECIPE, resume=resume)
+def _look_into(folder: Path, recipe: Recipe, resume: bool) -> Recipe:
+    """The recipe to run: if the folder holds a run, one that agrees with it."""
+    run.check_vacant(folder, run.SPLIT, resume=resume)
     if not (folder / run.RECIPE).exists():
-        return recipe, None
+        return recipe
     saved = load_recipe(folder / run.RECIPE)
     recipe = with_data_path(recipe, recipe.data.path or saved.data.path)
-    before = settings.flatten(saved)
-    for key, value in settings.flatten(recipe).items():
-        if key not in _FREE_KEYS and before.get(key) != value:
-            raise InputError(
-                f"{folder}: was started with {key} = {settings.toml_value(before.get(key))}, not "
-                f"{settings.toml_value(value)}; resume with the same settings, "
-                f"or with {folder / run.RECIPE} as the recipe"
-            )
-    finished = (folder / run.METRICS).exists() and not (folder / run.CHECKPOINT).exists()
-    return recipe, files.read_json(folder / run.METRICS) if finished else None
+    try:
+        settings.require_equal(saved, recipe, ignore=_FREE_KEYS)
+    except InputError as error:
+        advice = f"resume with the same settings or with {folder / run.RECIPE} as the recipe, or choose another --out"
+        raise InputError(f"{folder}: {error}; {advice}") from None
+    return recipe
 
 
-def _build_learner(recipe: Recipe, dataset: Dataset, world: World, monitor: Monitor) -> Learner:
-    if len(dataset.classes) < 2:
-        raise InputError(f"{recipe.data.path}: has one class, '{dataset.classes[0]}'; training needs at least two")
-    task = task_class(recipe.task).for_dataset(recipe, dataset, dataset.splits["train"])
+def _earlier_result(folder: Path, recipe: Recipe, dataset: Dataset) -> dict[str, Any] | None:
+    """The metrics, if the run is finished. Refuses a folder whose weights come from other data."""
+    unfinished, trained = (folder / run.CHECKPOINT).exists(), (folder / run.MODEL).exists()
+    if (unfinished or trained) and not SplitRecord.read(folder / run.SPLIT).describes(dataset):
+        raise InputError(f"{recipe.data.path}: its clips or their split changed since {folder} was started")
+    return files.read_json(folder / run.METRICS) if trained and not unfinished else None
+
+
+def _build_learner(task: Task, dataset: Dataset, world: World, monitor: Monitor) -> Learner:
+    recipe = task.recipe
     torch.manual_seed(recipe.seed)
     # Also when resuming, because a feed may compute features from the frozen part of these weights.
     model = task.build_model(pretrained=recipe.init_from is None)
@@ -92,34 +100,30 @@ def _notes(learner: Learner, dataset: Dataset) -> list[str]:
     train, validation, test = (dataset.splits[name] for name in ("train", "val", "test"))
     validating = f", {len(validation):,} to validate" if validation.size else ""
     notes = [
-        f"Data: {dataset.kind}, {len(dataset.classes)} classes, "
-        f"{len(train):,} clips to train{validating} and {len(test):,} to test.",
+        f"{len(dataset.classes)} classes: "
+        f"{counted(len(train), 'clip')} to train{validating} and {len(test):,} to test.",
         dataset.split_rule,
         *dataset.notes,
         *learner.task.notes(dataset, np.concatenate([train, validation, test])),
     ]
-    if duplicates := len(dataset.duplicated_test_clips()):
+    if duplicates := copies_of_training_clips(dataset, test).sum():
         notes.append(f"{duplicates:,} of the {len(test):,} test clips are exact copies of training clips.")
-    if (source := learner.task.recipe.init_from) and (seen := clips_seen_by(source, dataset.digests()[test])):
-        notes.append(f"{source} has already learned from {seen:,} of the test clips, which inflates the test score.")
     if untrained := [dataset.classes[c] for c in np.setdiff1d(dataset.labels, dataset.labels[train])]:
         notes.append(f"These classes have no training clip: {', '.join(untrained)}.")
     return list(dict.fromkeys(notes))
 
 
-def _begin(folder: Path, recipe: Recipe, dataset: Dataset, resume: bool) -> None:
-    run.check_vacant(folder, run.RECIPE, resume=resume)  # again, now that the folder is ours
-    if (folder / run.CHECKPOINT).exists() and not SplitRecord.read(folder / run.SPLIT).describes(dataset):
-        raise InputError(f"{recipe.data.path}: its clips or their split changed since {folder} was started")
+def _begin(folder: Path, recipe: Recipe, dataset: Dataset, inherited: np.ndarray, resume: bool) -> None:
+    run.check_vacant(folder, run.SPLIT, resume=resume)  # again, now that the folder is ours
+    write_split(folder / run.SPLIT, dataset, inherited)  # first, because it marks the folder as a run's
     files.write_atomically(folder / run.RECIPE, settings.to_toml(recipe))
-    files.write_json(folder / run.SPLIT, describe_split(dataset), indent=None)
 
 
 def _plan(loop: Loop) -> str:
     learner, world = loop.learner, loop.world
     parameters = sum(parameter.numel() for parameter in learner.model.parameters())
     machine = hardware.describe(world.device, learner.dtype)
-    plan = f"Training {parameters:,} parameters for {loop.steps:,} steps on {machine}"
+    plan = f"Training {parameters:,} parameters for {counted(loop.steps, 'step')} on {machine}"
     if world.distributed:
         plan += f", in {world.size} processes"
     if learner.graphed.enabled:

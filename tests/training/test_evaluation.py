@@ -7,6 +7,7 @@ import pytest
 from fastfusion import data, training
 from fastfusion.errors import InputError
 from tests.training.helpers import train
+from tests.training.test_ucfformer_task import train as train_ucfformer
 
 
 def test_evaluate_repeats_the_figures_of_training(trained):
@@ -41,3 +42,11 @@ def test_other_data_is_matched_by_class_name(trained, tmp_path):
 def test_a_run_without_validation_clips_says_so(trained):
     with pytest.raises(InputError, match="no validation clips"):
         training.evaluate(trained, split="validation")
+
+
+def test_an_ablation_of_a_mixed_ensemble_hides_the_modality_from_every_member(trained, clips, tmp_path):
+    train_ucfformer(tmp_path, clips)
+    alone, together = training.evaluate(tmp_path), training.evaluate([tmp_path, trained])
+    np.testing.assert_allclose(together.ablated_logits["without skeleton"], alone.ablated_logits["without skeleton"])
+    expected = (alone.ablated_logits["without inertial"] + 0.6 * training.evaluate(trained).logits) / 1.6
+    np.testing.assert_allclose(together.ablated_logits["without inertial"], expected, atol=1e-5)

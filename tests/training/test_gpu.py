@@ -68,7 +68,25 @@ def test_clips_in_host_memory_train_alike(clips, tmp_path, monkeypatch):
     )
 
 
-def test_single_clips_replay_a_graph_and_match_batches_and_the_cpu(trained, clips):
+def test_a_late_shape_does_not_double_the_memory():
+    graphed = training.Graphed(lambda inputs: torch.ones(2**28, device="cuda").sum() + inputs["x"].sum(), "cuda")
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    for length in (1, 1, 1, 2, 2, 1, 2, 1):
+        assert graphed({"x": torch.zeros(length)}) == 2**28
+    assert torch.cuda.max_memory_reserved() - before < 1.5 * 2**30
+
+
+def test_absent_bodies_are_skipped_inside_graphs(clips, tmp_path):
+    for name in ("true", "false"):
+        train(tmp_path / name, clips, *ON_GPU, "data.persons=2", f"cuda_graph={name}")
+    torch.testing.assert_close(weights(tmp_path / "true"), weights(tmp_path / "false"))
+
+
+@pytest.mark.parametrize("matmul", ["ieee", "tf32"])
+def test_single_clips_replay_a_graph_and_match_batches_and_the_cpu(matmul, trained, clips, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", matmul)
     files, predictor = skeleton_files(clips), training.Predictor(trained, device="cuda")
     alone = np.concatenate([predictor.probabilities([file]) for file in files])
     assert predictor.ensemble.members[0].graphed.replays == len(files) - 2

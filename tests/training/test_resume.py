@@ -15,6 +15,7 @@ import pytest
 from fastfusion.errors import InputError
 from fastfusion.training import files
 from fastfusion.training.learner import Learner
+from fastfusion.training.loop import Loop
 from fastfusion.training.signals import Interrupted
 from tests.training.helpers import same_weights, skeleton_files, train
 
@@ -64,6 +65,12 @@ def test_signals_save_first_and_resuming_is_exact(settings, clips, tmp_path, mon
     assert same_weights(tmp_path / "broken", tmp_path / "unbroken")
     assert losses(tmp_path / "broken") == losses(tmp_path / "unbroken")
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_signal_after_the_last_step_is_still_obeyed(clips, tmp_path, monkeypatch):
+    monkeypatch.setattr(Loop, "_validate", lambda self: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(Interrupted, match="saved step 3"):
+        train(tmp_path, clips, "epochs=1")
 
 
 def test_another_seed_gives_other_weights(clips, tmp_path):

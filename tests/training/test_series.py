@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 
@@ -19,6 +21,12 @@ def test_streams_are_ensembled_with_the_usual_weights(clips, tmp_path):
         training.Predictor(tmp_path).probabilities(files),
         training.Predictor(*(tmp_path / stream for stream in data.STREAMS)).probabilities(files),
     )
+
+
+def test_each_stream_is_fine_tuned_from_its_own(clips, tmp_path):
+    train(tmp_path / "first", clips, "epochs=1", streams=True)
+    train(tmp_path / "tuned", clips, "epochs=1", f"init_from={tmp_path / 'first'}", streams=True)
+    assert training.Run.open(tmp_path / "tuned" / "bone").task.source_runs == (str(tmp_path / "first" / "bone"),)
 
 
 def test_seeds_share_a_split_and_report_mean_and_deviation(clips, tmp_path):
@@ -49,6 +57,9 @@ def test_a_series_resumes_where_it_stopped_and_is_never_overwritten(clips, tmp_p
         train(tmp_path, clips, "epochs=1", seeds=2)
     with pytest.raises(InputError, match="other runs"):
         train(tmp_path, clips, "epochs=1", streams=True, resume=True)
-    (tmp_path / "seed-1" / "metrics.json").unlink()
+    shutil.rmtree(tmp_path / "seed-1")
+    other = data.write_synthetic(tmp_path.with_name("other clips"), subjects=4, trials=1, seed=1)
+    with pytest.raises(InputError, match="changed since"):
+        train(tmp_path, other, "epochs=1", seeds=2, resume=True)
     assert train(tmp_path, clips, "epochs=1", seeds=2, resume=True) == results
     assert (tmp_path / "seed-0" / "model.safetensors").stat().st_mtime_ns == stamp

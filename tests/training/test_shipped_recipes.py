@@ -11,6 +11,7 @@ import pytest
 from scipy.special import softmax
 
 from fastfusion import training
+from fastfusion.training.tasks import maformer
 from tests.data.files import ntu_pose, ntu_text, write
 from tests.training.helpers import skeleton_files
 
@@ -41,6 +42,17 @@ def test_ntu(split, in_test, tmp_path):
     assert results["test"]["clips"] == (12 if split == "ntu120-xsub" else 8)
     assert all(in_test in name for name in training.evaluate(tmp_path / "run").selection.names)
     assert_predict_equals_evaluate(tmp_path / "run", lambda name: tmp_path / "ntu" / f"{name}.skeleton")
+
+
+def test_skipping_absent_bodies_changes_no_result(clips, tmp_path, monkeypatch):
+    settings = ("data.persons=2", "batch_size=8", "precision=float32", "optimizer.lr=0.01")
+    skipping = train("maformer", clips, tmp_path / "skipping", *settings)
+    bounds = []
+    monkeypatch.setattr(maformer, "round_up_bodies", lambda present, slots: bounds.append((present, slots)) or slots)
+    dense = train("maformer", clips, tmp_path / "dense", *settings)
+    assert set(bounds) == {(8, 16)}
+    assert skipping["history"][0]["loss"] == pytest.approx(dense["history"][0]["loss"], rel=1e-3)
+    assert skipping["test"]["loss"] == pytest.approx(dense["test"]["loss"], rel=1e-3)
 
 
 def test_utd_mhad(real_data, tmp_path):

@@ -55,6 +55,11 @@ def test_the_windows_cover_a_recording_of_any_length(predictor, parts):
     assert [(span.start, span.end) for span in slider.scan(parts[0][:7])] == [(0, 7)]
 
 
+def test_a_glimpse_of_a_body_does_not_label_a_window(predictor, parts):
+    slider = SlidingWindow(predictor, window=12, threshold=0)
+    assert [slider.push(frame) for frame in [parts[0][0]] + [None] * 11][-1].label is None
+
+
 def test_a_wrong_frame_is_refused_at_once(predictor):
     with pytest.raises(InputError, match=r"\(20, 3\)"):
         SlidingWindow(predictor).push(np.ones((17, 3)))

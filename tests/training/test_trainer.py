@@ -7,16 +7,16 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fastfusion import training
+from fastfusion import data, training
 from fastfusion.errors import InputError
 from fastfusion.training import run
 from fastfusion.training.learner import Learner
-from tests.training.helpers import same_weights, skeleton_files, tiny, train, weights
+from tests.training.helpers import same_weights, skeleton_files, train, weights
 
 
 def split_names(folder):
     splits = json.loads((folder / "split.json").read_text())["splits"]
-    return {split: {name for _, name, _ in rows} for split, rows in splits.items()}
+    return {split: {name for _, name, *_ in rows} for split, rows in splits.items()}
 
 
 def test_a_run_learns_and_leaves_its_folder(trained):
@@ -57,6 +57,15 @@ def test_a_finished_run_is_neither_overwritten_nor_trained_again(trained, clips)
     assert (trained / "model.safetensors").stat().st_mtime_ns == stamp
 
 
+@pytest.mark.parametrize("lost", ["metrics.json", "split.json"])
+def test_resuming_never_replaces_a_trained_model(lost, trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns(lost))
+    stamp = (folder / "model.safetensors").stat().st_mtime_ns
+    with pytest.raises(InputError):
+        training.train(trained / "recipe.toml", None, folder, resume=True, quiet=True)
+    assert (folder / "model.safetensors").stat().st_mtime_ns == stamp
+
+
 def test_two_trainings_cannot_share_a_folder(clips, tmp_path):
     with run.claimed(tmp_path), pytest.raises(InputError, match="another process"):
         train(tmp_path, clips, resume=True)
@@ -69,6 +78,7 @@ def test_two_trainings_cannot_share_a_folder(clips, tmp_path):
         ("data.test_subjects=[nobody]", "no subject nobody"),
         ("init_from=/no/such/run", "no such run folder"),
         ("device=cuda:99", "not available"),
+        ("data.modalities=inertial", "reads skeletons"),
         ("device=gpu", "unknown device"),
     ],
 )
@@ -185,15 +195,28 @@ class TestFineTuning:
             ]
             assert matches == ([] if name == "a new one" else [name])
 
-    def test_test_clips_that_the_source_trained_on_are_reported(self, trained, clips, tmp_path):
-        subject = pd.read_csv(clips / "manifest.csv", dtype=str).query("split == 'train'").subject.iloc[0]
+    def test_clips_that_any_ancestor_learned_from_are_never_scored(self, trained, clips, new_classes, tmp_path):
+        settings = ("model.joint_embedding=true", "epochs=1")
+        elsewhere = data.write_synthetic(tmp_path / "elsewhere", subjects=2, trials=1, seed=5)
+        train(tmp_path / "child", elsewhere, f"init_from={trained}", *settings)
         results = train(
-            tmp_path, clips, f"init_from={trained}", "model.joint_embedding=true", f"data.test_subjects={subject}"
+            tmp_path / "grandchild", clips, f"init_from={tmp_path / 'child'}", *settings, "data.test_subjects=1,4"
         )
-        assert any("already learned from 8 of the test clips" in note for note in results["notes"])
+        assert results["test"]["clips"] == 8
+        selection = training.evaluate(tmp_path / "grandchild").selection
+        assert set(selection.dataset.subjects[selection.clips]) == {"4"}
+        assert "Left out 8 of 16 test clips" in selection.notes[0]
 
-    def test_a_different_model_is_refused(self, trained, new_classes, tmp_path):
-        with pytest.raises(InputError, match=r"model differs.*joint_embedding"):
-            training.train(
-                tiny(f"init_from={trained}", "data.channels=xyz"), new_classes, tmp_path / "tuned", quiet=True
-            )
+    @pytest.mark.parametrize(
+        ("setting", "message"),
+        [
+            ("model.widths=32", "model.widths"),
+            ("model.position=none", "model.position"),
+            ("input.stream=bone", "joint stream"),
+        ],
+    )
+    def test_settings_that_give_the_weights_another_meaning_are_refused(
+        self, setting, message, trained, clips, tmp_path
+    ):
+        with pytest.raises(InputError, match=message):
+            train(tmp_path, clips, f"init_from={trained}", "model.joint_embedding=true", setting)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fastfusion.data import Clips, Sampling, SkeletonSampler
 from fastfusion.errors import InputError
 from fastfusion.layouts import Layout
+from fastfusion.models import round_up_bodies
 from fastfusion.models.maformer import SEGMENT_FRAMES, MAFormer
 from fastfusion.nn import ConvNormAct
 from fastfusion.training.recipe import Recipe
@@ -47,13 +48,19 @@ class SkeletonFeed:
 
     def fetch(self, clips: np.ndarray, draw: Draw) -> Inputs:
         if self.sampler.capturable:
-            return {"clips": torch.tensor(clips), "key": torch.tensor(draw)}
-        return {"skeleton": self.sampler(clips, key=draw if self.training else None)}
+            fetched = {"clips": torch.tensor(clips), "key": torch.tensor(draw)}
+        else:
+            fetched = {"skeleton": self.sampler(clips, key=draw if self.training else None)}
+        if (persons := self.sampler.format.persons) > 1:
+            # The model skips absent bodies. Their bound travels as a length, so that each gets a graph of its own.
+            bound = round_up_bodies(int(self.sampler.bodies[clips].sum()), len(clips) * persons)
+            fetched["bodies"] = torch.zeros(bound, dtype=torch.bool)
+        return fetched
 
     def assemble(self, fetched: Inputs) -> Inputs:
         if not self.sampler.capturable:
             return fetched
-        return {"skeleton": self.sampler(fetched["clips"], key=fetched["key"] if self.training else None)}
+        return fetched | {"skeleton": self.sampler(fetched["clips"], key=fetched["key"] if self.training else None)}
 
 
 class MAFormerTask(Task):
@@ -63,6 +70,8 @@ class MAFormerTask(Task):
 
     @classmethod
     def modalities_to_load(cls, recipe: Recipe) -> tuple[str, ...]:
+        if "skeleton" not in (recipe.data.modalities or ("skeleton",)):
+            raise InputError("MAFormer reads skeletons, which 'data.modalities' leaves out; try the recipe ucfformer")
         return ("skeleton",)
 
     @property
@@ -78,6 +87,11 @@ class MAFormerTask(Task):
         assert self.format.layout is not None
         return self.format.layout
 
+    def check_source(self, source: Task) -> None:
+        super().check_source(source)
+        if source.recipe.input.stream != self.recipe.input.stream:
+            raise InputError(f"learned the {source.recipe.input.stream} stream, not {self.recipe.input.stream}")
+
     def build_model(self, *, pretrained: bool) -> MAFormer:
         options = dataclasses.asdict(self.recipe.model)
         try:
@@ -91,7 +105,7 @@ class MAFormerTask(Task):
         return SkeletonFeed(sampler, training=training)
 
     def logits(self, model: nn.Module, inputs: Inputs) -> Tensor:
-        return model(inputs["skeleton"])
+        return model(inputs["skeleton"], len(inputs["bodies"]) if "bodies" in inputs else None)
 
     def for_inference(self, model: nn.Module) -> nn.Module:
         assert isinstance(model, MAFormer)
