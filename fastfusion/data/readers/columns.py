@@ -80,7 +80,7 @@ def seconds(table: Table, column: int) -> np.ndarray:
         moments = pd.to_datetime(dated, format="ISO8601", utc=True, errors="coerce")
         for row in np.flatnonzero(moments.isna())[:1]:
             raise table.error(row, column, f"{texts[row]!r} is not a time such as 2024-01-31 14:05:09.250")
-        return np.asarray((moments - pd.Timestamp(0, tz="UTC")).total_seconds())
+        return moments.tz_localize(None).to_numpy("datetime64[us]").astype(np.int64) / 1e6
     values = complete(table, column)
     named = words(re.sub(r"[()\[\]]", " ", table.header[column])) if table.header else []
     unit = next((unit for unit, names in _UNITS.items() if set(names) & set(named)), None)

@@ -1,8 +1,6 @@
 """UTD-MHAD (Chen, Jafari and Kehtarnavaz, ICIP 2015): skeletons, inertial data and the places of its videos."""
 
 import functools
-import io
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -11,9 +9,9 @@ import numpy as np
 
 from fastfusion.data.catalogue import Catalogue, Entry, choose_split, matching
 from fastfusion.data.clip_format import ClipFormat
-from fastfusion.data.limits import check_size
+from fastfusion.data.readers.matlab import read_variable
 from fastfusion.data.recording import RawClip, Recording, inertial_recording, skeleton_recording
-from fastfusion.data.sources import Source, Video, blaming
+from fastfusion.data.sources import Source, Video
 from fastfusion.errors import InputError
 from fastfusion.layouts import KINECT20
 
@@ -37,27 +35,15 @@ _MODALITIES = {"skeleton": "skeleton", "inertial": "inertial", "color": "rgb"}
 _KINECT20_ORDER = [3, 2, 1, 0, *range(4, 20)]  # the files run from the head down
 
 
-def _variable(source: Source, name: str) -> np.ndarray:
-    from scipy.io import loadmat, whosmat
-
-    content = io.BytesIO(source.read_bytes())
-    with blaming(source, Exception, what="not a readable MATLAB file"):
-        found = {variable: (shape, kind) for variable, shape, kind in whosmat(content)}
-        if name not in found or found[name][1] not in ("double", "single"):
-            raise InputError(f"{source}: has no array of numbers named {name}")
-        check_size(source, 8 * math.prod(found[name][0]))
-        return loadmat(content, variable_names=[name])[name]
-
-
 def read_skeleton(source: Source) -> Recording:
-    joints = np.atleast_3d(_variable(source, "d_skel"))  # MATLAB drops a last axis of one frame
+    joints = np.atleast_3d(read_variable(source, "d_skel"))  # MATLAB drops a last axis of one frame
     if joints.shape[:2] != (20, 3) or joints.ndim != 3:
         raise InputError(f"{source}: d_skel must be [20, 3, frames], not {list(joints.shape)}")
     return skeleton_recording(str(source), joints.transpose(2, 0, 1)[:, _KINECT20_ORDER], "xyz")
 
 
 def read_inertial(source: Source) -> Recording:
-    return inertial_recording(str(source), _variable(source, "d_iner"))
+    return inertial_recording(str(source), read_variable(source, "d_iner"))
 
 
 def _read(files: dict[str, Source], modalities: Collection[str]) -> RawClip:

@@ -9,6 +9,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from scipy.io import savemat
 
 from fastfusion import data, layouts
 from fastfusion.errors import InputError
@@ -48,6 +49,7 @@ def zipped(file):
 
 
 CLIPS = np.random.default_rng(0).normal(size=(1, 1, 150)).astype(np.float16)
+SENSOR = {"d_iner": np.arange(6.0).reshape(2, 3)}
 SAMPLES = {
     "flat.csv": csv_text(POSES),
     "tracks.csv": csv_text(
@@ -60,6 +62,8 @@ SAMPLES = {
     "a.npy": saved(np.save, person(frames=1)),
     "a.npz": saved(np.savez, x_train=CLIPS, y_train=np.eye(1), x_test=CLIPS, y_test=np.eye(1)),
     "a.zip": saved(zipped),
+    "a.mat": saved(savemat, SENSOR),
+    "compressed.mat": saved(savemat, SENSOR, do_compression=True),
     "a.json": json.dumps({"skeletons": person(0, 1, layouts.KINECT20, "xyz").tolist()}),
     "a.pkl": pickle.dumps(
         {"split": {"train": ["a"]}, "annotations": [{"frame_dir": "a", "label": 1, "keypoint": person(0, 1)}]}
@@ -67,7 +71,7 @@ SAMPLES = {
 }
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::SyntaxWarning", "ignore:.*created on Python 2")
 @pytest.mark.parametrize("name", SAMPLES)
 def test_mutated_files(tmp_path, name):
     write(tmp_path / "clip.npy", person())

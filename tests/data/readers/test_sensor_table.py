@@ -90,6 +90,7 @@ def test_empty_cells_are_interpolated(tmp_path):
         ([csv_text(SAMPLES), csv_text(SAMPLES[:9])], "a time column each"),
         ([FORMS["seconds"], FORMS["milliseconds"]], "one clock"),
         ([FRAME.assign(t=[0, *(1e9 + TIMES[1:])]).to_csv()], "over the limit"),
+        (["time,x\n2024-01-01 10:00:00,1\n8024-01-01 10:00:01,2\n"], "over the limit|is not a time"),
         ([FRAME.assign(t=np.arange(20) // 10).to_csv()], "too coarse"),
         ([FRAME.assign(t=[None, *TIMES[1:]]).to_csv()], "line 2, column t: the value is missing"),
         ([FRAME.assign(when=1.7e12).to_csv()], "is it a timestamp"),
