@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -50,7 +51,7 @@ def _save_untrained_run(folder: Path, name: str, layout: str, persons: int) -> n
     return dataset.skeleton[0]
 
 
-def _plain(model: Callable[[Tensor], Tensor], x: Tensor, csa: Callable[..., Tensor]) -> Tensor:
+def _plain(model: Callable[..., Any], x: Tensor, csa: Callable[..., Tensor]) -> Tensor:
     formulation = mock.patch.object(sys.modules["fastfusion.ops.csa"], "literal_csa", csa)
     with use_backend("reference"), formulation, arithmetic(x.device, torch.bfloat16):
         return model(x)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Mapping
 
 import torch
@@ -30,7 +31,11 @@ class Learner:
         self._optimizer = build_optimizer(recipe.optimizer, list(self._parameters.values()), self._rate)
         self._scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
         self._criterion = functools.partial(nn.functional.cross_entropy, label_smoothing=recipe.label_smoothing)
-        self._forward = nn.parallel.DistributedDataParallel(model) if world.distributed else model
+        self._forward = model
+        if world.distributed:
+            self._forward = nn.parallel.DistributedDataParallel(model)
+            # A 1×1 convolution's gradient differs only in the strides of axes of length 1, which costs nothing.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
         # Processes meet new batch shapes at different steps, so they could not capture their collectives together.
         self.graphed = Graphed(self._step, device, enabled=recipe.cuda_graph and not world.distributed)
 

@@ -8,24 +8,26 @@ import torch
 
 from fastfusion.training.settings import Count, Fraction, NonNegative, Positive
 
-USUAL_RATES = {"sgd": 0.1, "adamw": 0.002}
+# For the keys that a recipe leaves out, so that changing only the name gives a sensible optimiser.
+USUAL = {"sgd": {"lr": 0.1, "weight_decay": 5e-4}, "adamw": {"lr": 0.005, "weight_decay": 0.05}}
 
 
 @dataclass(frozen=True)
 class OptimizerSettings:
     name: Literal["sgd", "adamw"] = "sgd"
-    lr: Positive = math.nan  # the optimiser's usual rate
+    lr: Positive = math.nan
     momentum: Fraction = 0.9
     nesterov: bool = True
-    weight_decay: NonNegative = 5e-4
+    weight_decay: NonNegative = math.nan
     clip_norm: Positive | None = None
     warmup_epochs: NonNegative = 0.0
     schedule: Literal["cosine", "step", "constant"] = "cosine"
     milestones: tuple[Count, ...] = ()
 
     def __post_init__(self) -> None:
-        if math.isnan(self.lr):
-            object.__setattr__(self, "lr", USUAL_RATES[self.name])
+        for key, value in USUAL[self.name].items():
+            if math.isnan(getattr(self, key)):
+                object.__setattr__(self, key, value)
 
 
 def build_optimizer(

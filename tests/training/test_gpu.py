@@ -1,7 +1,5 @@
 """The parts of training that only a GPU has: CUDA graphs, fused kernels, loss scaling and NCCL."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -95,18 +93,15 @@ def test_single_clips_replay_a_graph_and_match_batches_and_the_cpu(matmul, train
 
 
 def test_distributed_training_over_nccl_keeps_the_fused_path(clips, tmp_path, monkeypatch):
-    train(tmp_path / "plain", clips, *ON_GPU, "validation=0.3")
-    launch = {
-        "RANK": "0",
-        "WORLD_SIZE": "1",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": "0",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    for name, value in (launch | {"NCCL_SOCKET_IFNAME": "lo"}).items():
+    def launched_by_training(out):
+        before = launches.copy()
+        train(out, clips, *ON_GPU, "validation=0.3", "cuda_graph=false")
+        return launches - before
+
+    plain = launched_by_training(tmp_path / "plain")
+    launch = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    for name, value in (launch | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}).items():
         monkeypatch.setenv(name, value)
-    before = launches.copy()
-    train(tmp_path / "distributed", clips, *ON_GPU, "validation=0.3")
-    steps = json.loads((tmp_path / "distributed" / "metrics.json").read_text())["train"]["steps"]
-    assert any(count >= steps and "backward" in kernel for kernel, count in (launches - before).items())
+    assert launched_by_training(tmp_path / "distributed") == plain
+    assert plain.total() > 0
     torch.testing.assert_close(weights(tmp_path / "distributed"), weights(tmp_path / "plain"))

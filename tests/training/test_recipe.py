@@ -101,5 +101,5 @@ def test_a_wrong_file_is_named_with_the_cause(content, message, tmp_path):
 
 
 def test_the_rate_follows_the_optimiser_unless_it_is_given():
-    rates = [load_recipe("maformer", o).optimizer.lr for o in ([], ["optimizer.name=adamw"], ["optimizer.lr=0.3"])]
-    assert rates == [0.1, 0.002, 0.3]
+    rates = [load_recipe("demo", o).optimizer.lr for o in ([], ["optimizer.name=adamw"], ["optimizer.lr=0.3"])]
+    assert rates == [0.1, 0.005, 0.3]

@@ -45,7 +45,7 @@ def test_ntu(split, in_test, tmp_path):
 
 
 def test_skipping_absent_bodies_changes_no_result(clips, tmp_path, monkeypatch):
-    settings = ("data.persons=2", "batch_size=8", "precision=float32", "optimizer.lr=0.01")
+    settings = ("data.persons=2", "batch_size=8", "precision=float32", "optimizer.name=sgd", "optimizer.lr=0.01")
     skipping = train("maformer", clips, tmp_path / "skipping", *settings)
     bounds = []
     monkeypatch.setattr(maformer, "round_up_bodies", lambda present, slots: bounds.append((present, slots)) or slots)
