@@ -91,7 +91,8 @@ def _training_step(model: nn.Module, inputs: Any, labels: Tensor) -> Work:
     return step
 
 
-def _compare(label: str, peers: bool, timed: bool) -> Iterator[Row]:
+def prepare(label: str, peers: bool) -> tuple[dict[str, Work], dict[str, float]]:
+    """Each contender's captured step and its peak memory, after a check against the plain model in float32."""
     torch.manual_seed(0)
     torch.compiler.reset()
     model, inputs, make_plain, attentions = SETUPS[label]()
@@ -108,9 +109,9 @@ def _compare(label: str, peers: bool, timed: bool) -> Iterator[Row]:
             if (error := relative_error(_results(contender.cuda(), inputs, labels, half=True), truth)) > TOLERANCE:
                 raise ValueError(f"{name} gives a wrong result on {label}: relative error {error:.2g}")
             step = _training_step(contender, inputs, labels)
+            step()  # allocates the momentum, and lets cuDNN try its algorithms
             memory[name], works[name] = peak_mib(step), capture(step)
-    for name, time in device_times(works).items() if timed else ():
-        yield Row("ucfformer", label, name, time, "µs", memory[name])
+    return works, memory
 
 
 def measure(match: str = "", peers: bool = True, timed: bool = True) -> Iterator[Row]:
@@ -119,4 +120,6 @@ def measure(match: str = "", peers: bool = True, timed: bool = True) -> Iterator
         return
     for label in SETUPS:
         if match in label:
-            yield from _compare(label, peers, timed)
+            works, memory = prepare(label, peers)
+            for name, time in device_times(works).items() if timed else ():
+                yield Row("ucfformer", label, name, time, "µs", memory[name])

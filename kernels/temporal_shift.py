@@ -34,10 +34,10 @@ def temporal_shift_copy(
 
 def shift(x: Tensor, fold: int, direction: int, channels_last: bool) -> Tensor:
     batch, steps, channels, height, width = x.shape
-    x = (x.movedim(2, -1) if channels_last else x).contiguous()
-    y = x.new_empty(x.shape)
     frame_size = channels * height * width
+    within_frame = (1, width * channels, channels) if channels_last else (height * width, width, 1)
+    y = x.new_empty_strided(x.shape, (steps * frame_size, frame_size, *within_frame))
+    x = (x.movedim(2, -1) if channels_last else x).contiguous()
     grid = (batch * steps * ceil_div(frame_size, BLOCK),)
-    channel_stride = 1 if channels_last else height * width
-    launch(temporal_shift_copy, grid, x, y, steps, direction, frame_size, channel_stride, channels, fold, BLOCK)
-    return y.movedim(-1, 2) if channels_last else y
+    launch(temporal_shift_copy, grid, x, y, steps, direction, frame_size, within_frame[0], channels, fold, BLOCK)
+    return y

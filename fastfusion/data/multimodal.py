@@ -56,10 +56,14 @@ class InertialWindows:
 
 @dataclass(frozen=True)
 class MultimodalSampling:
-    """In training each modality of a clip is dropped with probability `dropout`, except that one always stays."""
+    """Attributes:
+    dropout: in training, each modality's chance of being dropped from a clip. One always stays.
+    trim: in training, each end of the span that the steps cover moves in or out by up to this share of the clip.
+    """
 
     steps: int = 8
     dropout: float = 0.0
+    trim: float = 0.0
     skeleton: SkeletonWindows = field(default_factory=SkeletonWindows)
     inertial: InertialWindows = field(default_factory=InertialWindows)
     rgb: VideoSampling = field(default_factory=VideoSampling)
@@ -67,6 +71,7 @@ class MultimodalSampling:
     def __post_init__(self) -> None:
         check_range("steps", self.steps, 1, 256, whole=True)
         check_range("the modality dropout", self.dropout, 0, 1)
+        check_range("trim", self.trim, 0, 0.4)
 
 
 class MultimodalBatch(NamedTuple):
@@ -132,10 +137,11 @@ class MultimodalSampler:
         """The host's half, which never waits for the GPU. Modalities in `skip` enter the mask, but are not read."""
         indices = np.asarray(indices, np.int64)
         mask, crop_draws = self.present[indices], None
-        if key is not None:
-            draws = uniform(len(indices), 3 + 2 * len(self.modalities), key).numpy()
-            mask, crop_draws = self._drop(mask, *np.split(draws[:, 3:], 2, axis=1)), draws[:, :3]
         times = window_times(len(indices), self.sampling.steps, key)
+        if key is not None:
+            draws = uniform(len(indices), 5 + 2 * len(self.modalities), key).numpy()
+            crop_draws, trim_draws, chance, priority = np.split(draws, [3, 5, 5 + len(self.modalities)], axis=1)
+            mask, times = self._drop(mask, chance, priority), self._trim(times, trim_draws)
         fetched = {"mask": torch.from_numpy(mask), "times": times}
         if key is not None:
             fetched["key"] = torch.tensor(key)
@@ -174,6 +180,10 @@ class MultimodalSampler:
     def _cut(self, modality: str, indices: np.ndarray | Tensor, times: Tensor, key: Key | Tensor | None) -> Tensor:
         settings = getattr(self.sampling, modality)
         return self._windows[modality].windows(indices, times, window=settings.window, stride=settings.stride, key=key)
+
+    def _trim(self, times: Tensor, draws: np.ndarray) -> Tensor:
+        start, end = np.split((2 * draws - 1) * self.sampling.trim + (0, 1), 2, axis=1)
+        return torch.from_numpy((start + times.numpy() * (end - start)).clip(0, 1 - 1e-6).astype(np.float32))
 
     def _drop(self, present: np.ndarray, chance: np.ndarray, priority: np.ndarray) -> np.ndarray:
         kept = present & (chance >= self.dropout)

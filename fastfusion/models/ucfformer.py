@@ -1,11 +1,13 @@
 """UCFFormer (Yang, Koh and Choi, "Unified Contrastive Fusion Transformer for Multimodal Human Action Recognition")."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from fastfusion.models.branches import side_by_side
 from fastfusion.nn import FTMT, LinearAct, MCANet
 from fastfusion.nn.ftmt import Fusion
 from fastfusion.ops._checks import check_tensor
@@ -55,6 +57,8 @@ class UCFFormer(nn.Module):
         widths = [dim] + [steps * dim] * (len(backbones) if modality_heads else 0)
         self.classifiers = nn.ModuleList(LinearAct(width, num_classes) for width in widths)
         self.frozen: set[str] = set()
+        parts = [part for backbone in backbones.values() for part in backbone.modules()]
+        self._independent = len(set(parts)) == len(parts)  # a shared batch norm cannot be updated from two streams
 
     def forward(
         self,
@@ -92,12 +96,23 @@ class UCFFormer(nn.Module):
         given = {**inputs, **features}
         if not given or any(name not in self.modalities for name in given):
             raise ValueError(f"inputs must hold one or more of {', '.join(self.modalities)}, not {list(given)}")
+        for name, x in given.items():
+            if not isinstance(x, Tensor):
+                raise TypeError(f"the input {name!r} must be a tensor, not {type(x).__name__}; leave an absent one out")
+        sizes = {name: x.shape[0] for name, x in given.items() if name not in rows}
+        if any(size != next(iter(sizes.values())) for size in sizes.values()):
+            raise ValueError(f"the inputs must hold equally many clips, not {sizes}")
         mask = self._token_mask(given, mask, rows)
-        tokens = {}
+        branches = {}
         for index, name in enumerate(self.modalities):
             if name in given:
                 present = None if mask is None else mask[:, index]
-                tokens[name] = self._tokens(name, given[name], present, rows.get(name), computed=name in features)
+                branches[name] = partial(self._tokens, name, given[name], present, rows.get(name), name in features)
+        if self._independent:
+            read = [*given.values(), *rows.values(), *([] if mask is None else [mask])]
+            tokens = dict(zip(branches, side_by_side(list(branches.values()), read), strict=True))
+        else:
+            tokens = {name: branch() for name, branch in branches.items()}
         sample = next(iter(tokens.values()))
         stacked = torch.stack(
             [tokens[name] if name in tokens else torch.zeros_like(sample) for name in self.modalities], 1
@@ -157,7 +172,7 @@ class UCFFormer(nn.Module):
             columns.append(_spread(held[rows[name]], rows[name], mask.shape[0]) if name in rows else held)
         return torch.stack(columns, 1)
 
-    def _tokens(self, name: str, x: Tensor, present: Tensor | None, rows: Tensor | None, *, computed: bool) -> Tensor:
+    def _tokens(self, name: str, x: Tensor, present: Tensor | None, rows: Tensor | None, computed: bool) -> Tensor:
         backbone, projection = self.backbones[name], self.projections[name]
         if present is None:
             return projection(self._checked(name, x if computed else backbone(x)))

@@ -33,9 +33,9 @@ def clips(tmp_path):
     return Clips(list("abcde"), form, ClipStore.from_arrays(skeletons), ClipStore.from_arrays(sensors), videos)
 
 
-def sampler(clips, device="cpu", cache=None, flip=0.0, dropout=0.0):
+def sampler(clips, device="cpu", cache=None, flip=0.0, dropout=0.0, trim=0.0):
     windows = SkeletonWindows(window=3, rotation=0.0), InertialWindows(window=5), VideoSampling(size=35, flip=flip)
-    sampling = MultimodalSampling(4, dropout, *windows)
+    sampling = MultimodalSampling(4, dropout, trim, *windows)
     return MultimodalSampler(clips, MODALITIES, sampling, statistics=([0.0], [1.0]), device=device, cache=cache)
 
 
@@ -54,9 +54,11 @@ def test_evaluation_cuts_every_modality_at_the_centres_of_the_steps(clips, devic
         assert times.tolist() == [1 / 8, 3 / 8, 5 / 8, 7 / 8]
 
 
-def test_training_jitters_all_modalities_together(clips, device):
-    draws = [centres(sampler(clips, device)([0], (0, epoch, 0)).inputs) for epoch in range(6)]
+@pytest.mark.parametrize("trim", [0.0, 0.3])
+def test_training_jitters_all_modalities_together(clips, device, trim):
+    draws = [centres(sampler(clips, device, trim=trim)([0], (0, epoch, 0)).inputs) for epoch in range(6)]
     assert len({tuple(times["rgb"]) for times in draws}) > 3
+    assert all((times["inertial"] * 4).astype(int).tolist() == [0, 1, 2, 3] for times in draws) == (trim == 0)
     for times in draws:
         np.testing.assert_allclose(times["skeleton"], times["inertial"], atol=1 / 80)
         np.testing.assert_allclose(times["rgb"], times["inertial"], atol=1 / 24 + 1 / 200)

@@ -35,6 +35,16 @@ def test_the_classic_stgcn_averages_the_joints_that_the_default_keeps():
     torch.testing.assert_close(apart(x), apart(x.flip(-1)))  # persons share the weights
 
 
+def test_stgcn_can_add_bones_and_motion_to_its_input():
+    backbone, seen = STGCN("coco17", 2, (4,), bones_and_motion=True), []
+    backbone.input_norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].reshape(17, 3, 2, 5)))
+    x = torch.randn(17, 2, 5)
+    backbone(x.permute(1, 2, 0)[None, None, ..., None])
+    joints, bones, motion = seen[0].unbind(1)
+    torch.testing.assert_close((joints, bones[9], motion[..., :4]), (x, x[9] - x[7], x.diff()))
+    assert not motion[..., 4].any()
+
+
 @pytest.mark.parametrize(("classic", "shortest", "lstm_steps"), [(True, 17, 84), (False, 45, 14)])
 def test_deepconvlstm_convolutions_are_unpadded(classic, shortest, lstm_steps):
     backbone, shapes = DeepConvLSTM(6, classic=classic), []

@@ -157,8 +157,12 @@ def test_wrong_arguments_are_named():
         model({"depth": inputs["a"]})
     with pytest.raises(ValueError, match=r"mask must have shape \[B, 3\]"):
         model(inputs, torch.ones(4, 2, dtype=torch.bool))
-    with pytest.raises(ValueError, match="'b' must hold 4 clips, not 2"):
-        model(inputs | {"b": inputs["b"][:2]}, torch.ones(4, 3, dtype=torch.bool))
+    with pytest.raises(ValueError, match="'a' must hold 2 clips, not 4"):
+        model(inputs, torch.ones(2, 3, dtype=torch.bool))
+    with pytest.raises(ValueError, match="equally many clips"):
+        model(inputs | {"b": inputs["b"][:2]})
+    with pytest.raises(TypeError, match="'b' must be a tensor"):
+        model(inputs | {"b": None})
     model.backbones["a"].out_features = 7
     with pytest.raises(ValueError, match=r"features of 'a' must have shape \[B, 4, 7\]"):
         model(inputs)

@@ -12,10 +12,10 @@ def test_an_eighth_of_the_channels_looks_ahead_and_another_behind(backend, devic
     assert shifted.tolist() == [[2, 3, 0]] * 2 + [[0, 1, 2]] * 2 + [[1, 2, 3]] * 13
 
 
-def test_channels_last_frames_stay_channels_last(device):
+def test_channels_last_frames_stay_channels_last_and_may_be_changed_in_place(device):
     frames = torch.randn(6, 16, 3, 5, device=device).contiguous(memory_format=torch.channels_last)
     with use_backend("fused"):
-        shifted = ops.temporal_shift(frames.unflatten(0, (2, 3)))
+        shifted = ops.temporal_shift(frames.requires_grad_().unflatten(0, (2, 3))).relu_()
     assert shifted.flatten(0, 1).is_contiguous(memory_format=torch.channels_last)
 
 

@@ -2,8 +2,11 @@
 
 import csv
 import json
+import runpy
 import shutil
+import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,9 +16,11 @@ from fastfusion import data, training
 from fastfusion.errors import InputError
 from fastfusion.models.backbones import STGCN, ResNet
 from fastfusion.training.recipe import shipped_recipes
+from fastfusion.training.signals import Interrupted
 from fastfusion.training.task import task_class
 from fastfusion.training.tasks.ucfformer.presence import reveals_class
 from tests.training.helpers import same_weights, weights
+from tests.training.test_resume import before_step
 from tests.videos import write_video
 
 TINY = (
@@ -138,6 +143,19 @@ def test_video_that_only_some_classes_have_is_withheld_from_every_score(filmed, 
     np.testing.assert_array_equal(scored.logits, blind.logits)
     np.testing.assert_array_equal(scored.logits, scored.ablated_logits["without rgb"])
 
+    predictor, rows = training.Predictor(tmp_path / "run", device="cpu"), rows_of(manifest)
+    files = [
+        {m: manifest.parent / row[m] for m in predictor.modalities if row[m]} for row in rows if row["split"] == "test"
+    ]
+    with pytest.warns(UserWarning, match="withheld"):
+        np.testing.assert_allclose(predictor.probabilities(files), torch.tensor(scored.logits).softmax(1), atol=1e-5)
+    first, second = predictor.probabilities([clip["rgb"] for clip in files if "rgb" in clip][:2])
+    assert not np.array_equal(first, second)  # a video alone is still used
+
+    trusting = train(tmp_path / "trusting", manifest, "input.withhold_revealing=false")
+    assert any("the scores profit" in note for note in trusting["notes"])
+    assert trusting["test"]["loss"] != trusting["test"]["ablations"]["without rgb"]["loss"]
+
     complete = train(tmp_path / "complete", manifest, "data.complete_only=true")["test"]
     assert complete["clips"] == 3
     assert complete["loss"] != complete["ablations"]["without rgb"]["loss"]
@@ -146,8 +164,10 @@ def test_video_that_only_some_classes_have_is_withheld_from_every_score(filmed, 
 def test_presence_reveals_the_class_only_when_it_follows_it():
     labels = np.arange(432) % 27
     assert reveals_class(labels < 5, labels)
+    assert reveals_class(labels != 3, labels)
+    assert not reveals_class((labels != 3) | (np.arange(432) > 7 * 27), labels)  # one session with a flat battery
     assert not reveals_class(np.ones(432, bool), labels)
-    assert sum(reveals_class(np.random.default_rng(seed).random(432) < 0.8, labels) for seed in range(200)) <= 10
+    assert sum(reveals_class(np.random.default_rng(seed).random(432) < 0.8, labels) for seed in range(200)) == 0
 
 
 def test_damaged_videos_are_all_named_before_training_and_skipped_only_on_request(filmed, tmp_path):
@@ -169,6 +189,7 @@ def test_frozen_features_are_computed_once_for_all_epochs_and_later_runs(filmed,
         monkeypatch.setattr(kind, "forward", lambda self, x, run=kind.forward: seen.append(len(x)) or run(self, x))
     frozen = (
         "epochs=2",
+        "input.dropout=0",
         f"model.backbones_from={sensors_run}",
         "model.skeleton.frozen=true",
         "data.modalities=[skeleton,rgb]",
@@ -185,6 +206,30 @@ def test_frozen_features_are_computed_once_for_all_epochs_and_later_runs(filmed,
     assert sum(seen) == 3 * 32
 
 
+def test_a_resumed_run_repeats_every_crop_flip_and_dropped_modality(filmed, tmp_path, monkeypatch):
+    settings = ("model.rgb.frozen=false", "input.dropout=0.5", "input.rgb.flip=0.5")
+    train(tmp_path / "unbroken", filmed, *settings)
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        before_step(patch, 0, lambda _: signal.raise_signal(signal.SIGINT))
+        train(tmp_path / "resumed", filmed, *settings)
+    train(tmp_path / "resumed", filmed, *settings, resume=True)
+    assert same_weights(tmp_path / "unbroken", tmp_path / "resumed")
+
+
+@pytest.mark.gpu
+def test_graphed_and_eager_steps_agree_while_modalities_come_and_go(filmed, tmp_path):
+    settings = ("device=cuda", "precision=float32", "epochs=3", "min_steps_per_epoch=8", "optimizer.lr=1e-5")
+    settings += ("model.rgb.frozen=false", "input.dropout=0.7")
+    graphed, eager = (train(tmp_path / flag, filmed, *settings, f"cuda_graph={flag}") for flag in ("true", "false"))
+    np.testing.assert_allclose(*([row["loss"] for row in run["history"]] for run in (graphed, eager)), rtol=5e-3)
+
+
+def test_the_example_learns(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["example", "--epochs", "4"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_ucfformer.py"))
+    assert float(capsys.readouterr().out.split()[-1].rstrip("%")) > 50
+
+
 def test_fine_tunes_onto_other_classes(sensors_run, filmed, tmp_path):
     kept = sorted({row["label"] for row in rows_of(filmed)})[-2:]
     manifest = write_manifest(
@@ -192,6 +237,36 @@ def test_fine_tunes_onto_other_classes(sensors_run, filmed, tmp_path):
     )
     results = train(tmp_path, manifest, f"init_from={sensors_run}", "input.steps=4", "optimizer.lr=1e-6")
     assert results["test"]["top1"] == 1
+    assert training.Run.open(tmp_path).task.facts["inertial"] == training.Run.open(sensors_run).task.facts["inertial"]
+
+
+@pytest.mark.parametrize(
+    ("key", "setting", "message"),
+    [
+        ("model.backbones_from", "input.skeleton.stream=bone", 'input.skeleton.stream = "joint"'),
+        ("init_from", "model.heads=4", "model.heads = 2"),
+        ("init_from", "data.modalities=[inertial,skeleton]", r"\[skeleton, inertial\], in that order"),
+    ],
+)
+def test_another_runs_weights_are_refused_under_other_settings(sensors_run, clips, tmp_path, key, setting, message):
+    with pytest.raises(InputError, match=message):
+        train(tmp_path, clips, f"{key}={sensors_run}", "input.steps=4", setting)
+
+
+def test_clips_that_borrowed_backbones_trained_on_are_not_scored(sensors_run, clips, tmp_path):
+    subjects = sorted({row["subject"] for row in rows_of(clips / "manifest.csv")})[-2:]  # it trained on the first
+    results = train(tmp_path, clips, f"model.backbones_from={sensors_run}", f"data.test_subjects={subjects}")
+    assert results["test"]["clips"] == 8
+
+
+def test_a_window_slides_over_a_recording_with_video(video_run):
+    run, manifest = video_run
+    row = next(row for row in rows_of(manifest) if row["rgb"])
+    files = {modality: manifest.parent / row[modality] for modality in ("rgb", "skeleton")}
+    slider = training.SlidingWindow(training.Predictor(run), window=20, stride=20)
+    filmed, unfilmed = ([span.confidence for span in slider.scan(r)] for r in (files, {"skeleton": files["skeleton"]}))
+    assert len(filmed) == len(unfilmed) > 1
+    assert filmed != unfilmed
 
 
 def test_sensors_train_without_the_video_extra_and_video_asks_for_it(clips, filmed, tmp_path, monkeypatch):

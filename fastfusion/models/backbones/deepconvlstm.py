@@ -29,6 +29,7 @@ class DeepConvLSTM(nn.Module):
             for inputs, stride in zip((1, filters, filters, filters), self.strides(classic), strict=True)
         )
         self.lstm = nn.LSTM(channels * filters, hidden, num_layers=2, batch_first=True)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @staticmethod
     def strides(classic: bool) -> tuple[int, ...]:

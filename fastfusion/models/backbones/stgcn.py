@@ -57,10 +57,13 @@ class STGCN(nn.Module):
         widths: one for each block.
         keep_joints: concatenate the joints' features, so that the result says which limb moved. The classic network
             averages them.
+        bones_and_motion: give the first block, beside each joint, its offset from its parent and its change to the
+            window's next frame.
     """
 
     takes_mask = True
     graph: Tensor
+    parents: Tensor | None
 
     def __init__(
         self,
@@ -69,6 +72,7 @@ class STGCN(nn.Module):
         widths: Sequence[int] = (64, 64, 64, 64, 128, 128, 128, 256, 256, 256),
         *,
         keep_joints: bool = True,
+        bones_and_motion: bool = False,
     ) -> None:
         super().__init__()
         if not widths or min(widths) < 1:
@@ -77,11 +81,14 @@ class STGCN(nn.Module):
         self.in_channels, self.joints, self.keep_joints = in_channels, layout.joints, keep_joints
         self.out_features = widths[-1] * (layout.joints if keep_joints else 1)
         self.register_buffer("graph", spatial_partition(layout))
+        self.register_buffer("parents", torch.tensor(layout.parents) if bones_and_motion else None)
+        in_channels *= 3 if bones_and_motion else 1
         self.input_norm = BatchNormAct(layout.joints * in_channels)
         self.blocks = nn.ModuleList(
             Block(before, after, layout.joints, first=index == 0)
             for index, (before, after) in enumerate(zip((in_channels, *widths), widths, strict=False))
         )
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """`mask` [B,T] keeps the windows where it is False out of the batch statistics."""
@@ -89,6 +96,9 @@ class STGCN(nn.Module):
             raise ValueError(
                 f"x must have shape [B, T, {self.in_channels}, window, {self.joints}, P], not {list(x.shape)}"
             )
+        if self.parents is not None:
+            motion = torch.cat([x[:, :, :, 1:], x[:, :, :, -1:]], 3) - x
+            x = torch.cat([x, x - x.index_select(4, self.parents), motion], 2)
         _, steps, channels, frames, joints, persons = x.shape
         weight = None if mask is None else mask[..., None].expand(-1, -1, persons).flatten().float()
         x = x.permute(0, 1, 5, 3, 4, 2).reshape(-1, frames, 1, joints * channels)

@@ -22,9 +22,10 @@ ROWS = "_rows"
 
 
 class FrozenFeatures:
-    """One backbone's output for each clip, without augmentation, computed on first use and kept in `cache`.
+    """One backbone's output for each clip, without augmentation, computed on first use.
 
-    Each clip is computed alone and in float32, so that its features never depend on a batch or on the run's precision.
+    The features stay in memory, and in `cache` for later runs. Each clip is computed alone and in float32, so that
+    its features never depend on a batch or on the run's precision.
     """
 
     def __init__(
@@ -39,12 +40,15 @@ class FrozenFeatures:
         """`about` must change with every setting that affects the features."""
         self.modality, self.backbone, self.clips, self.sampler = modality, backbone, clips, sampler
         self._cache, self._about = cache, about
+        self._known: dict[int, bytes] = {}
         self._shape = (sampler.sampling.steps, cast(int, backbone.out_features))
 
     def batch(self, indices: np.ndarray, present: np.ndarray) -> Tensor:
         features = np.zeros((len(indices), *self._shape), np.float32)
         for row in np.flatnonzero(present):
-            features[row] = np.frombuffer(self._stored(int(indices[row])), np.float32).reshape(self._shape)
+            if (clip := int(indices[row])) not in self._known:
+                self._known[clip] = self._stored(clip)
+            features[row] = np.frombuffer(self._known[clip], np.float32).reshape(self._shape)
         return torch.from_numpy(features)
 
     def _stored(self, clip: int) -> bytes:

@@ -14,6 +14,7 @@ from fastfusion.training.settings import Count, NonNegative
 class SkeletonBackbone:
     widths: tuple[Count, ...] = (64, 64, 64, 64, 128, 128, 128, 256, 256, 256)
     keep_joints: bool = True
+    bones_and_motion: bool = False
     frozen: bool = False
 
     def __post_init__(self) -> None:
@@ -59,4 +60,5 @@ class ModelSettings:
 @dataclass(frozen=True)
 class InputSettings(MultimodalSampling):
     cover_clips: bool = False
+    withhold_revealing: bool = True
     cache_gigabytes: NonNegative = DEFAULT_GIGABYTES

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,9 +24,9 @@ from fastfusion.nn import fold_batch_norms
 from fastfusion.training.recipe import Recipe
 from fastfusion.training.run import Run, first_misfit
 from fastfusion.training.task import Criterion, Feed, Inputs, Task
-from fastfusion.training.tasks.ucfformer import deployment
+from fastfusion.training.tasks.ucfformer import borrowing, deployment
 from fastfusion.training.tasks.ucfformer.feed import FEATURES, ROWS, FrozenFeatures, MultimodalFeed
-from fastfusion.training.tasks.ucfformer.presence import reveals_class
+from fastfusion.training.tasks.ucfformer.presence import reveals_class, withhold
 from fastfusion.training.tasks.ucfformer.settings import InputSettings, ModelSettings
 
 IGNORED_LABEL = -100  # cross_entropy's default
@@ -41,17 +42,20 @@ class UCFFormerTask(Task):
     def __init__(self, recipe: Recipe, classes: Sequence[str], facts: Mapping[str, Any]) -> None:
         super().__init__(recipe, classes, facts)
         self._modalities = tuple(facts["modalities"])
+        self._revealing = [recipe.input.withhold_revealing and m in facts["revealing"] for m in self._modalities]
         self._checked_videos: tuple[object, dict[int, str]] = (None, {})
 
     @classmethod
     def measure(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray) -> dict[str, Any]:
+        if recipe.init_from and recipe.model.backbones_from:
+            raise InputError("give either 'init_from' or 'model.backbones_from', not both")
         held = [modality for modality in dataset.modalities if dataset.has(modality)[train].any()]
         modalities = list(recipe.data.modalities or held)
         source = recipe.data.path or "the synthetic data"
         if lacking := [modality for modality in modalities if modality not in held]:
             raise InputError(f"{source}: no training clip has {lacking[0]}; leave it out of data.modalities")
         revealing = [m for m in modalities if reveals_class(dataset.has(m)[train], dataset.labels[train])]
-        if revealing == modalities:
+        if revealing == modalities and recipe.input.withhold_revealing:
             raise InputError(
                 f"{source}: which of {', '.join(modalities)} a clip has gives away its class, so no score is fair; "
                 "set data.complete_only=true, or name one modality in data.modalities"
@@ -59,13 +63,21 @@ class UCFFormerTask(Task):
         facts: dict[str, Any] = {"modalities": modalities, "revealing": revealing, "inertial": None}
         if "inertial" in modalities and dataset.inertial is not None:
             # A backbone taken from another run needs its input scaled as it was there.
-            borrowed = recipe.model.backbones_from and Run.open(recipe.model.backbones_from).task.facts.get("inertial")
+            lender = recipe.init_from or recipe.model.backbones_from
+            borrowed = lender and Run.open(lender).task.facts.get("inertial")
             facts["inertial"] = borrowed or [values.tolist() for values in dataset.inertial.channel_statistics(train)]
         return facts
 
     @property
     def modalities(self) -> tuple[str, ...]:
         return self._modalities
+
+    @property
+    def source_runs(self) -> tuple[str, ...]:
+        return tuple(folder for folder in (self.recipe.init_from, self.recipe.model.backbones_from) if folder)
+
+    def check_source(self, source: Task) -> None:
+        borrowing.check_whole_model(source, self)
 
     @cached_property
     def sampling(self) -> MultimodalSampling:
@@ -78,10 +90,12 @@ class UCFFormerTask(Task):
         return sampling
 
     def notes(self, dataset: Dataset, clips: np.ndarray) -> list[str]:
-        notes = [
-            f"Only some classes' clips have {modality}, so having it gives the class away. It is dropped at "
-            f"random in training, and withheld from every score. To measure what it adds, set data.complete_only=true."
-            for modality in self.facts["revealing"]
+        notes = []
+        if revealing := " or ".join(self.facts["revealing"]):
+            inflated = f"Having {revealing} gives away a training clip's class, and the scores profit from that."
+            notes.append(self._withheld() if any(self._revealing) else inflated)
+        notes += [
+            f"This data has no {m}, which the run also reads." for m in self.modalities if not dataset.has(m).any()
         ]
         notes += [f"Treated as absent: {cause}" for cause in self._checked_videos[1].values()]
         if "rgb" in self.modalities and self._cache.limit and self._cache.unstored:
@@ -93,14 +107,13 @@ class UCFFormerTask(Task):
 
     def build_model(self, *, pretrained: bool) -> UCFFormer:
         settings = self.recipe.model
-        borrowed = self._borrowed_backbones() if pretrained else {}
+        borrowed = {}
+        if pretrained and settings.backbones_from is not None:
+            borrowed = borrowing.backbone_weights(Run.open(settings.backbones_from), self)
         backbones = {m: self._backbone(m, pretrained=pretrained and m not in borrowed) for m in self.modalities}
         for modality, weights in borrowed.items():
             if name := first_misfit(backbones[modality].state_dict(), weights):
-                raise InputError(
-                    f"{settings.backbones_from}: its {modality} backbone differs from this recipe's, first at '{name}'; "
-                    f"copy its [model.{modality}] keys"
-                )
+                raise InputError(f"{settings.backbones_from}: its {modality} backbone does not fit, first at '{name}'")
             backbones[modality].load_state_dict(weights)
         options = {
             name: getattr(settings, name) for name in ("fusion", "dim", "heads", "layers", "mcanet", "modality_heads")
@@ -122,10 +135,12 @@ class UCFFormerTask(Task):
         sampler = MultimodalSampler(
             clips, self.modalities, self.sampling, statistics=self.facts["inertial"], device=device, cache=cache
         )
-        revealing = np.isin(self.modalities, self.facts["revealing"])
-        sampler.dropout[revealing] = max(self.sampling.dropout, REVEALING_DROPOUT)
-        if labelled and not training:
-            sampler.present[:, revealing] = False
+        sampler.dropout[self._revealing] = max(self.sampling.dropout, REVEALING_DROPOUT)
+        given = torch.from_numpy(sampler.present)
+        if labelled and not training:  # no score falls back on them, not even an ablation's
+            sampler.present[:, self._revealing] = False
+        elif not training and not torch.equal(withhold(given, self._revealing), given):
+            warnings.warn(self._withheld(), stacklevel=2)
         if labelled and sampler.video is not None and sampler.present[:, (rgb := self.modalities.index("rgb"))].any():
             sampler.present[list(self._damaged_videos(clips, sampler)), rgb] = False
         frozen = {
@@ -136,6 +151,8 @@ class UCFFormerTask(Task):
         return MultimodalFeed(sampler, frozen, training=training)
 
     def logits(self, model: nn.Module, inputs: Inputs) -> Tensor:
+        if any(self._revealing):
+            inputs = inputs | {"mask": withhold(inputs["mask"], self._revealing)}
         return model(**self._arguments(inputs))[0]
 
     def loss(self, model: nn.Module, inputs: Inputs, labels: Tensor, criterion: Criterion) -> tuple[Tensor, Tensor]:
@@ -144,9 +161,8 @@ class UCFFormerTask(Task):
         targets = labels[:, None].where(voters(votes, mask), IGNORED_LABEL)
         loss = votes.shape[1] * criterion(votes.flatten(0, 1), targets.flatten())
         if similarity.shape[1]:
-            loss = loss + self.recipe.model.contrastive_weight * ops.contrastive_loss(
-                similarity, mask[:, :1] & mask[:, 1:]
-            )
+            paired = mask[:, :1] & mask[:, 1:]
+            loss = loss + self.recipe.model.contrastive_weight * ops.contrastive_loss(similarity, paired)
         return loss, mean_vote(votes.detach(), mask)
 
     def for_inference(self, model: nn.Module) -> nn.Module:
@@ -168,7 +184,15 @@ class UCFFormerTask(Task):
         return deployment.example_inputs(self.modalities, self.sampling, self.format, batch)
 
     def preprocessing(self) -> str:
-        return deployment.preprocessing(self.modalities, self.sampling, self.format, self.facts["inertial"])
+        steps = deployment.preprocessing(self.modalities, self.sampling, self.format, self.facts["inertial"])
+        return f"{self._withheld()} The model does so itself.\n\n{steps}" if any(self._revealing) else steps
+
+    def _withheld(self) -> str:
+        names = " or ".join(self.facts["revealing"])
+        return (
+            f"Having {names} gives away a training clip's class, so it is withheld from every score, and from the "
+            "prediction of any clip that has another modality. To use it, train with data.complete_only=true."
+        )
 
     def _arguments(self, inputs: Inputs) -> dict[str, Any]:
         def each(suffix: str) -> Inputs:
@@ -183,25 +207,11 @@ class UCFFormerTask(Task):
             return ResNet(settings.architecture, temporal_shift=settings.temporal_shift, weights=weights)
         if modality == "skeleton":
             assert self.format.layout is not None
-            return STGCN(
-                self.format.layout, len(self.format.channels), settings.widths, keep_joints=settings.keep_joints
-            )
+            options = {"keep_joints": settings.keep_joints, "bones_and_motion": settings.bones_and_motion}
+            return STGCN(self.format.layout, len(self.format.channels), settings.widths, **options)
         if self.sampling.inertial.window < (shortest := DeepConvLSTM.shortest_window(settings.classic)):
             raise InputError(f"'input.inertial.window' must be at least {shortest} for this backbone's convolutions")
         return DeepConvLSTM(self.format.inertial_channels, settings.filters, settings.hidden, classic=settings.classic)
-
-    def _borrowed_backbones(self) -> dict[str, dict[str, Tensor]]:
-        if self.recipe.model.backbones_from is None:
-            return {}
-        run = Run.open(self.recipe.model.backbones_from)
-        borrowed = {}
-        for modality in self.modalities:
-            prefix = f"backbones.{modality}."
-            if weights := {name.removeprefix(prefix): t for name, t in run.weights.items() if name.startswith(prefix)}:
-                borrowed[modality] = weights
-        if not borrowed:
-            raise InputError(f"{run.folder}: has no UCFFormer backbone for {' or '.join(self.modalities)}")
-        return borrowed
 
     @cached_property
     def _cache(self) -> BoundedCache:
