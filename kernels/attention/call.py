@@ -23,9 +23,9 @@ def _axes(layout: str) -> tuple[int, int, int]:
 
 
 @cache
-def _constants(head_size: int, causal: bool, mask_queries: bool, precision: str) -> tuple[Any, ...]:
-    values = (head_size, max(power_of_two(head_size), 16), math.gcd(head_size, 8), causal, mask_queries, precision)
-    return tuple(map(tl.constexpr, values))
+def _constants(head_size: int, *flags: bool | str) -> tuple[Any, ...]:
+    """The end of a `Job`."""
+    return tuple(map(tl.constexpr, (head_size, max(power_of_two(head_size), 16), math.gcd(head_size, 8), *flags)))
 
 
 class Call:
@@ -51,6 +51,10 @@ class Call:
         self.batch, self.sequences = shape[0], shape[0] * members
 
         table = None if rope_base is None else rope_table(max(queries, keys), head_size, rope_base, q.device)
+        if mask is not None and table is not None:
+            # Triton 3.6 takes an 8-bit load behind a turned tile for 4-bit data, and then gets products over 16
+            # channels or tokens wrong.
+            mask = mask.int()
         if mask is None:
             mask_strides = (0, 0, 0)
         elif group < 0:

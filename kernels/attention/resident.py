@@ -1,6 +1,6 @@
-"""Sequences of up to 256 tokens. One program keeps a sequence on chip, so each row is turned by RoPE once.
+"""Sequences of up to 160 tokens. One program keeps a sequence on chip, so each row is turned by RoPE once.
 
-It holds SPAN rows, in chunks of CHUNK and a shorter last one: 150 tokens take 64 + 64 + 32. Both lengths must end
+It holds SPAN rows, in chunks of CHUNK and a shorter last one: 150 tokens take 128 + 32. Both lengths must end
 within the last chunk.
 """
 
@@ -84,7 +84,6 @@ def resident_backward(
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
-    out: tl.tuple,
     dout: tl.tuple,
     dq: tl.tuple,
     dk: tl.tuple,
@@ -101,12 +100,18 @@ def resident_backward(
     # Addresses hoisted out of these loops would spill from the registers.
     for first in tl.range(0, job.queries, BLOCK, disable_licm=True):
         queries = query_rows(job, batch, member, first + tl.arange(0, BLOCK))
+        do, level = load(dout, job, queries), steps.load_level(job, queries, lse)
         q_tile = load_turned(q, job, queries)
-        given, query_sums = steps.begin_query_gradient(job, queries, out, dout, lse)
+        delta, gradient = tl.zeros_like(level), tl.zeros(q_tile.shape, tl.float32)
+        row = ()  # type: tl.tuple
         for i in tl.static_range(len(held)):
-            s = _scores(job, q_tile, held[i][0], queries, i * CHUNK, SPAN, CHUNK)
-            query_sums = steps.add_query_gradient(job, given, query_sums, s, held[i][0], held[i][1])
-        steps.end_query_gradient(job, queries, given, query_sums, dq, dbeta, notes)
+            p = steps.weight(job, _scores(job, q_tile, held[i][0], queries, i * CHUNK, SPAN, CHUNK), level[:, None])
+            dp = steps.product(job, do, held[i][1].T)
+            delta += tl.sum(p * dp, 1)
+            row += ((p, dp),)
+        for i in tl.static_range(len(held)):
+            gradient = steps.product(job, row[i][0] * (row[i][1] - delta[:, None]), held[i][0], gradient)
+        steps.store_query_gradient(job, queries, gradient, level, delta, dq, dbeta, notes)
 
     tl.debug_barrier()  # other threads wrote the notes
     held = _hold(job, q, dout, False, SPAN, CHUNK)
@@ -125,5 +130,6 @@ def forward(call: Call, lse: Tensor, *operands: Operand) -> None:
 
 
 def backward(call: Call, lse: Tensor, dbeta: Tensor | None, *operands: Operand) -> None:
+    q, k, v, _, *gradients = operands
     notes = steps.empty_notes(lse)
-    launch(resident_backward, (call.sequences,), lse, call.job, *operands, dbeta, notes, **call.plan.backward)
+    launch(resident_backward, (call.sequences,), lse, call.job, q, k, v, *gradients, dbeta, notes, **call.plan.backward)

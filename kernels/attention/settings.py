@@ -26,9 +26,13 @@ def _single_tile(length: int, width: int, float32: bool) -> Plan:
     return Plan("single_tile", settings, settings)
 
 
-def _resident(span: int, gpu: Gpu) -> Plan:
+def _resident(span: int, width: int, gpu: Gpu) -> Plan:
+    chunk = 128 if span > 96 and gpu.capability == 90 else 64
     stages = 2 if gpu.capability == 90 else 1
-    return Plan("resident", _blocks(64, 64, 4, stages, SPAN=span), _blocks(64, 64, 4, stages, SPAN=span))
+    # Two warps pad 150 rows to 160 and not 192, but only narrow heads leave them the registers.
+    block, warps = (32, 2) if width == 16 else (64, 4)
+    forward = _blocks(block, chunk, warps, stages, SPAN=span)
+    return Plan("resident", forward, forward if width < 64 else forward | {"num_stages": 1})
 
 
 def _streamed(width: int, float32: bool, gpu: Gpu) -> Plan:
@@ -49,7 +53,7 @@ def plan(queries: int, keys: int, width: int, float32: bool, gpu: Gpu) -> Plan:
     if length <= 32 or (not float32 and (length <= 64 or fills_large_tile)):
         return _single_tile(length, width, float32)
     span = ceil_div(keys, 32) * 32
-    fits = span <= 256 and width <= 64 and RESIDENT_BYTES * span * width <= gpu.shared_memory
+    fits = span <= 160 and width <= 64 and RESIDENT_BYTES * span * width <= gpu.shared_memory
     if not float32 and fits and span == ceil_div(queries, 32) * 32:
-        return _resident(span, gpu)
+        return _resident(span, width, gpu)
     return _streamed(width, float32, gpu)

@@ -89,8 +89,7 @@ def single_tile_backward(
     ds = (p * (dp - delta[:, None])).to(do.dtype)
 
     store(dv, job, keys, product(job, p.to(do.dtype).T, do))
-    store_turned_back(dq, job, queries, product(job, ds, k_tile))
-    steps.store_beta_gradient(job, queries, level, delta, dbeta)
+    steps.store_query_gradient(job, queries, product(job, ds, k_tile), level, delta, dq, dbeta, None)
     store_turned_back(dk, job, keys, product(job, ds.T, q_tile))
 
 

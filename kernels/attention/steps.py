@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfusion.kernels.attention.tiles import Job, Rows, load, row_index, store, store_turned_back
+from fastfusion.kernels.attention.tiles import Job, Rows, row_index, store, store_turned_back
 from fastfusion.kernels.launch import ceil_div
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -91,47 +91,22 @@ def _notes(job: Job, queries: Rows, notes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_beta_gradient(job: Job, queries: Rows, level: tl.tensor, delta: tl.tensor, dbeta: tl.tensor) -> None:
-    """Each row's share of it: ∂out/∂β = −out / (Σ exp + β)."""
-    if dbeta is not None:
-        tl.store(dbeta + row_index(job, queries, job.queries), -delta * weight(job, 0.0, level), queries.inside)
-
-
-@triton.jit
-def begin_query_gradient(job: Job, queries: Rows, out: tl.tuple, dout: tl.tuple, lse: tl.tensor) -> tl.tuple:
-    """What is given for these rows, (dout, lse, an estimate of delta), and their sums, all zero.
-
-    delta = Σ p·dp is known only after the last key. dout · out is the same but for the output's rounding, which would
-    swamp the gradients wherever dp is nearly constant. So it serves as an estimate, corrected at the end.
-    """
-    do, level = load(dout, job, queries), load_level(job, queries, lse)
-    # Summed just as dp is, so that the two cancel exactly where one key has all the weight.
-    row = tl.arange(0, do.shape[0])
-    estimate = tl.sum(tl.where(row[:, None] == row[None, :], product(job, do, load(out, job, queries).T), 0.0), 1)
-    zeros = tl.zeros(do.shape, tl.float32)
-    return (do, level, estimate), (zeros, zeros, tl.zeros_like(estimate))
-
-
-@triton.jit
-def add_query_gradient(job: Job, given: tl.tuple, sums: tl.tuple, s: tl.tensor, k: tl.tensor, v: tl.tensor) -> tl.tuple:
-    do, level, estimate = given
-    gradient, mean_key, delta = sums
-    p = weight(job, s, level[:, None])
-    dp = product(job, do, v.T)
-    ds = p * (dp - estimate[:, None])
-    return product(job, ds, k, gradient), product(job, p, k, mean_key), delta + tl.sum(p * dp, 1)
-
-
-@triton.jit
-def end_query_gradient(
-    job: Job, queries: Rows, given: tl.tuple, sums: tl.tuple, dq: tl.tuple, dbeta: tl.tensor, notes: tl.tensor
+def store_query_gradient(
+    job: Job,
+    queries: Rows,
+    gradient: tl.tensor,
+    level: tl.tensor,
+    delta: tl.tensor,
+    dq: tl.tuple,
+    dbeta: tl.tensor,
+    notes: tl.tensor,
 ) -> None:
-    """Store dq and dbeta, and note each row's lse and delta for the gradients of the keys."""
-    _, level, estimate = given
-    gradient, mean_key, delta = sums
-    store_turned_back(dq, job, queries, gradient + (estimate - delta)[:, None] * mean_key)
-    store_beta_gradient(job, queries, level, delta, dbeta)
-    tl.store(_notes(job, queries, notes), tl.join(level, delta.to(level.dtype)))
+    """Also each row's share of β's gradient, and its notes for the gradients of the keys, where they are wanted."""
+    store_turned_back(dq, job, queries, gradient)
+    if dbeta is not None:  # ∂out/∂β = −out / (Σ exp + β)
+        tl.store(dbeta + row_index(job, queries, job.queries), -delta * weight(job, 0.0, level), queries.inside)
+    if notes is not None:
+        tl.store(_notes(job, queries, notes), tl.join(level, delta.to(level.dtype)))
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastfusion.kernels.attention import steps
 from fastfusion.kernels.attention.call import Call, Operand
+from fastfusion.kernels.attention.steps import product
 from fastfusion.kernels.attention.tiles import Job, key_rows, load, load_turned, query_rows, rows_of, store, turn
 from fastfusion.kernels.launch import ceil_div, launch
 
@@ -40,7 +41,13 @@ def _key_bounds(job: Job, first: tl.tensor, BLOCK: tl.constexpr, CHUNK: tl.const
 
 @triton.jit(do_not_specialize=["length"])
 def turn_rows(
-    _: tl.tensor, job: Job, x: tl.tuple, y: tl.tuple, length: tl.tensor, SIGN: tl.constexpr, BLOCK: tl.constexpr
+    _: tl.tensor,
+    job: Job,
+    x: tl.tuple,
+    y: tl.tuple,
+    length: tl.tensor,
+    SIGN: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """y = RoPE of x, or its transpose; a plain copy for SIGN = 0."""
     batch, member, first = block_of(job, length, BLOCK, False)
@@ -88,18 +95,32 @@ def streamed_query_gradient(
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
+    """delta is known only after the last key, so the loop uses an estimate, and dq is corrected at the end.
+
+    The estimate is dout · out, which is delta but for the output's rounding. Left uncorrected, that rounding would
+    swamp the gradients wherever dp is nearly constant along a row.
+    """
+    row = tl.arange(0, BLOCK)
     batch, member, first = block_of(job, job.queries, BLOCK, job.CAUSAL)
-    queries = query_rows(job, batch, member, first + tl.arange(0, BLOCK))
-    q_tile = load(turned_q, job, queries)
-    given, sums = steps.begin_query_gradient(job, queries, out, dout, lse)
+    queries = query_rows(job, batch, member, first + row)
+    q_tile, do, level = load(turned_q, job, queries), load(dout, job, queries), steps.load_level(job, queries, lse)
+    # Summed just as dp is, so that the two cancel exactly where one key has all the weight.
+    estimate = tl.sum(tl.where(row[:, None] == row[None, :], product(job, do, load(out, job, queries).T), 0.0), 1)
+
+    delta, gradient = tl.zeros_like(estimate), tl.zeros(q_tile.shape, tl.float32)
+    mean_key = tl.zeros_like(gradient)
     bounds = _key_bounds(job, first, BLOCK, CHUNK)
     for at_edge in tl.static_range(2):
         for start in tl.range(bounds[at_edge], bounds[at_edge + 1], CHUNK):
             keys = key_rows(job, batch, member, start + tl.arange(0, CHUNK))
             k_tile = load(turned_k, job, keys)
-            s = steps.scores(job, q_tile, k_tile, queries, keys, at_edge)
-            sums = steps.add_query_gradient(job, given, sums, s, k_tile, load(v, job, keys))
-    steps.end_query_gradient(job, queries, given, sums, dq, dbeta, notes)
+            p = steps.weight(job, steps.scores(job, q_tile, k_tile, queries, keys, at_edge), level[:, None])
+            dp = product(job, do, load(v, job, keys).T)
+            delta += tl.sum(p * dp, 1)
+            gradient = product(job, p * (dp - estimate[:, None]), k_tile, gradient)
+            mean_key = product(job, p, k_tile, mean_key)
+    gradient += (estimate - delta)[:, None] * mean_key
+    steps.store_query_gradient(job, queries, gradient, level, delta, dq, dbeta, notes)
 
 
 @triton.jit
@@ -136,7 +157,7 @@ def turn_into(call: Call, x: Operand, y: Operand, length: int, sign: int) -> Non
 
 
 def turned(call: Call, x: Operand, length: int) -> Operand:
-    """A copy of x turned by RoPE, or x itself in a call without RoPE."""
+    """A copy of q or k turned by RoPE, or x itself in a call without RoPE."""
     if call.job.table is None:
         return x
     y = call.operand(torch.empty_like(x[0], memory_format=torch.contiguous_format))

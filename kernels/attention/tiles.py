@@ -56,7 +56,7 @@ def rows_of(
     present = inside
     if job.mask is not None and MASKED:
         flags = job.mask + batch * job.mask_batch + group * job.mask_group + token.to(tl.int64) * job.mask_token
-        present = tl.load(flags, inside, False)
+        present = tl.load(flags, inside, 0) != 0
     return Rows(batch, member, group, head, token, inside, present)
 
 
