@@ -131,18 +131,27 @@ def _left_and_right(*joints: str) -> tuple[str, ...]:
     return tuple(f"{side}_{joint}" for joint in joints for side in ("left", "right"))
 
 
+def _limbs(*joints: str, sides: tuple[str, str] = ("left", "right")) -> tuple[str, ...]:
+    return tuple(f"{side}_{joint}" for side in sides for joint in joints)
+
+
+_KINECT_LIMBS = _limbs("shoulder", "elbow", "wrist", "hand") + _limbs("hip", "knee", "ankle", "foot")
+
 # fmt: off
 NTU25 = _symmetric(
     "ntu25",
     parents=(1, 20, 20, 2, 20, 4, 5, 6, 20, 8, 9, 10, 0, 12, 13, 14, 0, 16, 17, 18, 20, 22, 7, 24, 11),
     parts=((0, 1, 20, 2, 3), (4, 5, 6, 7, 21, 22), (8, 9, 10, 11, 23, 24), (12, 13, 14, 15), (16, 17, 18, 19)),
     centre=(1,),
+    joint_names=("spine_base", "spine_mid", "neck", "head", *_KINECT_LIMBS, "spine_shoulder",
+                 *_limbs("hand_tip", "thumb")),
 )
 KINECT20 = _symmetric(
     "kinect20",
     parents=(1, 2, 2, 2, 2, 4, 5, 6, 2, 8, 9, 10, 0, 12, 13, 14, 0, 16, 17, 18),
     parts=((0, 1, 2, 3), (4, 5, 6, 7), (8, 9, 10, 11), (12, 13, 14, 15), (16, 17, 18, 19)),
     centre=(1,),
+    joint_names=("hip_center", "spine", "shoulder_center", "head", *_KINECT_LIMBS),
 )
 COCO17 = _symmetric(
     "coco17",
@@ -165,10 +174,20 @@ MEDIAPIPE33 = _symmetric(
                  *_left_and_right("shoulder", "elbow", "wrist", "pinky", "index", "thumb"),
                  *_left_and_right("hip", "knee", "ankle", "heel", "foot_index")),
 )
+OPENPOSE25 = _symmetric(
+    "openpose25",
+    parents=(1, 1, 1, 2, 3, 1, 5, 6, 1, 8, 9, 10, 8, 12, 13, 0, 0, 15, 16, 14, 19, 14, 11, 22, 11),
+    parts=((8, 1, 0, 15, 16, 17, 18), (5, 6, 7), (2, 3, 4), (12, 13, 14, 19, 20, 21), (9, 10, 11, 22, 23, 24)),
+    centre=(8,),
+    face_pairs=((15, 16), (17, 18)),
+    joint_names=("nose", "neck", *_limbs("shoulder", "elbow", "wrist", sides=("right", "left")), "mid_hip",
+                 *_limbs("hip", "knee", "ankle", sides=("right", "left")),
+                 "right_eye", "left_eye", "right_ear", "left_ear", *_limbs("big_toe", "small_toe", "heel")),
+)
 # fmt: on
 
-BUILT_IN = {layout.name: layout for layout in (NTU25, KINECT20, COCO17, MEDIAPIPE33)}
-BY_JOINT_COUNT = {layout.joints: layout for layout in BUILT_IN.values()}
+BY_JOINT_COUNT = {layout.joints: layout for layout in (COCO17, KINECT20, NTU25, MEDIAPIPE33)}
+BUILT_IN = {layout.name: layout for layout in (*BY_JOINT_COUNT.values(), OPENPOSE25)}
 
 
 def resolve(layout: str | os.PathLike[str] | Mapping[str, Any] | Layout) -> Layout:

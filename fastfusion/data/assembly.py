@@ -1,7 +1,6 @@
 """Reading a catalogue's clips into stores, a few at a time."""
 
 import dataclasses
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -11,28 +10,22 @@ from pathlib import Path
 
 import numpy as np
 
+from fastfusion.data import wording
 from fastfusion.data.catalogue import Catalogue, DamagedDatasetError, Entry, natural_order
 from fastfusion.data.cleaning import clean_inertial, clean_skeleton
 from fastfusion.data.clip_format import ClipFormat
 from fastfusion.data.dataset import Clips, Dataset
+from fastfusion.data.digests import digests_of
 from fastfusion.data.inference import settle_format
 from fastfusion.data.options import MODALITIES, LoadOptions
 from fastfusion.data.recording import NoBodyError, RawClip
-from fastfusion.data.sources import Video, blaming
+from fastfusion.data.sources import Video
 from fastfusion.data.store import StoreWriter
 from fastfusion.errors import InputError
 
 Progress = Callable[[int, int], None]
 
 _CLIPS_IN_FLIGHT = 512
-_ANOMALY_NOTES = {
-    "missing_joints": "{:,} missing joint positions were interpolated.",
-    "empty_frames": "{:,} frames with no body were interpolated.",
-    "missing_samples": "{:,} missing sensor values were interpolated.",
-    "bystanders": "{:,} bodies were left out as bystanders; data.persons keeps more.",
-    "clips_without_a_body": "{:,} clips with no body were left out.",
-    "incomplete_clips": "{:,} clips were left out for lack of a modality.",
-}
 
 
 @dataclass
@@ -40,7 +33,7 @@ class _Cleaned:
     skeleton: np.ndarray | None
     inertial: np.ndarray | None
     video: Video | None
-    digest: int
+    digests: tuple[int, int, int]
     anomalies: Counter[str]
 
 
@@ -49,6 +42,7 @@ class ClipsBuilder:
 
     def __init__(self, clip_format: ClipFormat, folder: Path | None = None) -> None:
         self.format = clip_format
+        self.anomalies: Counter[str] = Counter()
         self._names: list[str] = []
         self._videos: list[Video | None] = []
         layout, sensors = clip_format.layout, clip_format.inertial_channels
@@ -62,10 +56,11 @@ class ClipsBuilder:
         anomalies: Counter[str] = Counter()
         skeleton = clean_skeleton(raw.skeleton, self.format, anomalies) if raw.skeleton else None
         inertial = clean_inertial(raw.inertial, self.format, anomalies) if raw.inertial else None
-        return _Cleaned(skeleton, inertial, raw.rgb, _digest(raw), anomalies)
+        return _Cleaned(skeleton, inertial, raw.rgb, digests_of(raw), anomalies)
 
     def append(self, name: str, clip: _Cleaned) -> None:
         self._names.append(name)
+        self.anomalies.update(clip.anomalies)
         self._videos.append(clip.video)
         for writer, values in ((self._skeleton, clip.skeleton), (self._inertial, clip.inertial)):
             if writer:
@@ -75,19 +70,16 @@ class ClipsBuilder:
         skeleton, inertial = (writer.finish() if writer else None for writer in (self._skeleton, self._inertial))
         if trim_persons and skeleton is not None:
             self.format = dataclasses.replace(self.format, persons=int(skeleton.bodies.max(initial=1)))
-        return Clips(self._names, self.format, skeleton, inertial, self._videos if any(self._videos) else None)
-
-
-def _digest(raw: RawClip) -> int:
-    """Runs record these, so the definition must not change."""
-    digest = hashlib.sha256()
-    if recording := raw.skeleton or raw.inertial:
-        digest.update(np.ascontiguousarray(recording.values).data)
-    elif raw.rgb:
-        with blaming(raw.rgb.source), raw.rgb.source.open() as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-    return int.from_bytes(digest.digest()[:8], "little")
+        videos, anomalies = self._videos if any(self._videos) else None, dict(+self.anomalies)
+        return Clips(
+            self._names,
+            self.format,
+            skeleton,
+            inertial,
+            videos,
+            anomalies=anomalies,
+            notes=wording.anomalies(anomalies),
+        )
 
 
 def assemble(
@@ -102,8 +94,8 @@ def assemble(
     modalities = _modalities(origin, catalogue, options, clip_format)
     enough: Callable[[Iterator[bool]], bool] = all if options.complete_only else any
     entries = [entry for entry in catalogue.entries if enough(name in entry.modalities for name in modalities)]
-    anomalies = Counter(incomplete_clips=len(catalogue.entries) - len(entries))
     builder = ClipsBuilder(clip_format or settle_format(origin, catalogue, modalities, options), folder)
+    builder.anomalies["incomplete_clips"] = len(catalogue.entries) - len(entries)
 
     def read(entry: Entry) -> _Cleaned | InputError:
         try:
@@ -118,28 +110,26 @@ def assemble(
         if progress:
             progress(done, len(entries))
         if isinstance(clip, NoBodyError) and catalogue.skips_empty:
-            anomalies["clips_without_a_body"] += 1
+            builder.anomalies["clips_without_a_body"] += 1
         elif isinstance(clip, InputError):
             damaged[str(clip)] = True
         else:
             builder.append(entry.name, clip)
             kept.append(entry)
-            digests.append(clip.digest)
-            anomalies.update(clip.anomalies)
+            digests.append(clip.digests)
+    builder.anomalies["damaged_files"] = len(damaged)
     clips = builder.finish(trim_persons=not (clip_format or catalogue.format or options.persons))
     if damaged and not (options.skip_damaged and kept):
-        advice = " (data.skip_damaged leaves them out)" if kept else ""
-        raise InputError(f"{len(damaged)} damaged file{'s' * (len(damaged) > 1)}{advice}: {' | '.join(damaged)}")
+        raise InputError(wording.refusal(damaged, others_are_readable=bool(kept)))
     if not kept:
-        raise InputError(f"{origin}: no clip is usable ({', '.join(f'{n} {k}' for k, n in (+anomalies).items())})")
+        raise InputError(f"{origin}: no clip is usable. {' '.join(clips.notes)}")
 
-    notes = catalogue.notes + [note.format(anomalies[key]) for key, note in _ANOMALY_NOTES.items() if anomalies[key]]
-    notes += [f"Skipped {message}" for message in damaged]
+    dataset = _labelled(clips, catalogue, kept, np.array(digests, np.uint64))
+    notes = [*catalogue.notes, *clips.notes, *(f"Skipped {damage}" for damage in wording.by_cause(damaged))]
     notes += [f"{n:,} of {len(kept):,} clips lack {name}." for name in modalities if (n := (~clips.has(name)).sum())]
-    if not (clip_format or catalogue.format):
-        notes = _describe(clips) + notes
-    anomalies["damaged_files"] = len(damaged)
-    return _labelled(clips, catalogue, kept, np.array(digests, np.uint64), dict(+anomalies), notes)
+    notes += wording.split(dataset, catalogue.expected_counts)
+    inferred = [] if clip_format or catalogue.format else wording.inferred(clips.format)
+    return dataclasses.replace(dataset, notes=inferred + notes)
 
 
 def _modalities(
@@ -168,29 +158,7 @@ def _map(
             yield from pool.map(read, entries[start : start + _CLIPS_IN_FLIGHT])
 
 
-def _describe(clips: Clips) -> list[str]:
-    """What was inferred, so that the user can object."""
-    found = clips.format
-    sensors = f"{found.inertial_channels} channels" + f" ({', '.join(found.sensors)})" * bool(found.sensors)
-    notes = [f"Inertial data is read as {sensors}."] if found.inertial_channels else []
-    if found.layout is None:
-        return notes
-    notes.append(
-        f"Skeletons are read as layout {found.layout.name}, channels {found.channels}, persons {found.persons}."
-    )
-    if found.layout.name == "mediapipe33" and found.y_down and not found.image_size:
-        notes.append("If x and y are shares of the image's sides, data.image_size restores the body's proportions.")
-    return notes
-
-
-def _labelled(
-    clips: Clips,
-    catalogue: Catalogue,
-    entries: list[Entry],
-    digests: np.ndarray,
-    anomalies: dict[str, int],
-    notes: list[str],
-) -> Dataset:
+def _labelled(clips: Clips, catalogue: Catalogue, entries: list[Entry], digests: np.ndarray) -> Dataset:
     used = {entry.label for entry in entries}
     classes = tuple(name for name in catalogue.classes or sorted(used, key=natural_order) if name in used)
     numbers = {name: number for number, name in enumerate(classes)}
@@ -198,10 +166,6 @@ def _labelled(
     splits = {
         side: np.flatnonzero(sides == side) for side in ("train", "val", "test") if side != "val" or side in sides
     }
-    counts = (len(splits["train"]), len(splits["test"]))
-    if catalogue.expected_counts and counts != catalogue.expected_counts:
-        here, there = ("{:,} training and {:,} test clips".format(*n) for n in (counts, catalogue.expected_counts))
-        notes.append(f"There are {here}, where the benchmark has {there}.")
     return Dataset(
         **vars(clips),
         kind=catalogue.kind,
@@ -211,8 +175,6 @@ def _labelled(
         recordings=np.array([entry.recording or entry.name for entry in entries]),
         hashes=digests,
         splits=splits,
-        split_given=bool(counts[1]),
+        split_given=bool(len(splits["test"])),
         split_rule=catalogue.split_rule or "",
-        anomalies=anomalies,
-        notes=notes,
     )

@@ -7,6 +7,7 @@ import os
 import shutil
 import zipfile
 from collections.abc import Callable, Iterable
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from fastfusion.data.sources import Source, Video, stamp
 from fastfusion.data.store import ClipStore, map_rows
 from fastfusion.errors import InputError
 
-VERSION = 1  # raise it when a reader, the cleaning or the files below change
+VERSION = 2  # raise it when a reader, the cleaning or the files below change
+_ENTRIES_FOR_EACH_DATASET = 4
 _PLAIN_FIELDS = ("names", "kind", "split_given", "split_rule", "anomalies", "notes")
 _ARRAY_FIELDS = ("labels", "subjects", "recordings", "hashes")
 _STORES = ("skeleton", "inertial")
@@ -41,59 +43,84 @@ def _hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def cached(
-    origin: Path, settings: object, files: list[str], build: Callable[[Path | None], tuple[Dataset, Stamps]]
-) -> Dataset:
-    """The dataset at `origin`, as read from `files` with these JSON-able settings.
+class Cache:
+    """The entries for the dataset at `origin`, which consists of `files`: one for each JSON-able `settings`."""
 
-    `build` writes its stores into the folder that it is given, or else into memory. It also returns the stamps of
-    any other files that it used, taken before it read them.
-    """
-    root = cache_folder() / "clips"
-    folder, state = root / _hash([VERSION, str(origin), settings]), _hash(stamps_of(files))
-    try:
-        root.mkdir(0o700, parents=True, exist_ok=True)
-        # Readers lock too, so that none sees half of an old entry and half of its replacement.
-        lock = _lock(folder).acquire()
-    except OSError as error:
-        dataset, _ = build(None)
-        dataset.notes.append(f"The clips are held in memory, as the cache {root} cannot be used: {error.strerror}.")
-        return dataset
-    with lock:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
-            return _open(folder, state)
-        _remove_orphans(root)
-        draft = folder.with_suffix(".partial")
-        # Processes that have the old files mapped keep them until they end.
-        for stale in (folder, draft):
-            shutil.rmtree(stale, ignore_errors=True)
+    def __init__(self, origin: Path, files: list[str]) -> None:
+        self._root, self._origin, self._state = cache_folder() / "clips", origin, _hash(stamps_of(files))
+
+    def find(self, settings: object) -> Dataset | None:
+        with contextlib.suppress(OSError), _lock(entry := self._entry(settings)):
+            return _open(entry, self._state)
+        return None
+
+    def get(self, settings: object, build: Callable[[Path | None], tuple[Dataset, Stamps]]) -> Dataset:
+        """Finds the entry, or builds it.
+
+        `build` writes its stores into the folder that it is given, or else into memory. It also returns the stamps
+        of any other files that it used, taken before it read them.
+        """
         try:
-            draft.mkdir()
-            (draft / "origin").write_bytes(bytes(origin))
-            dataset, dependencies = build(draft)
-            _save(draft, dataset, state, dependencies)
-            draft.rename(folder)
-            return dataset
+            # Readers lock too, so that none sees half of an old entry and half of its replacement.
+            lock = _lock(entry := self._entry(settings)).acquire()
         except OSError as error:
-            raise InputError(
-                f"{root}: the cache cannot be written ({error.strerror}). "
-                "Point FASTFUSION_CACHE at another folder, or set data.cache to false"
-            ) from error
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            dataset, _ = build(None)
+            dataset.notes.append(f"The clips are held in memory, as {self._root} cannot be used: {error.strerror}.")
+            return dataset
+        with lock:
+            if (found := _open(entry, self._state)) is not None:
+                return found
+            draft = entry.with_suffix(".partial")
+            # Processes that have the old files mapped keep them until they end.
+            for stale in (entry, draft):
+                shutil.rmtree(stale, ignore_errors=True)
+            self._make_room()
+            try:
+                draft.mkdir()
+                (draft / "origin").write_bytes(self._state.encode() + b" " + bytes(self._origin))
+                dataset, dependencies = build(draft)
+                _save(draft, dataset, self._state, dependencies)
+                draft.rename(entry)
+                return dataset
+            except OSError as error:
+                raise InputError(
+                    f"{self._root}: the cache cannot be written ({error.strerror}). "
+                    "Point FASTFUSION_CACHE at another folder, or set data.cache to false"
+                ) from error
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def _entry(self, settings: object) -> Path:
+        self._root.mkdir(0o700, parents=True, exist_ok=True)
+        return self._root / _hash([VERSION, _release(), str(self._origin), settings])
+
+    def _make_room(self) -> None:
+        """Deletes entries whose dataset is gone, and this dataset's stale and least recently used ones."""
+        records = []
+        for record in self._root.glob("*/origin"):
+            with contextlib.suppress(OSError):
+                records.append((record.stat().st_mtime_ns, record.parent, record.read_bytes().partition(b" ")))
+        room = _ENTRIES_FOR_EACH_DATASET - 1
+        for _, entry, (state, _, origin) in sorted(records, reverse=True):
+            if origin == bytes(self._origin):
+                keep = room > 0 and state == self._state.encode()
+                room -= keep
+            else:
+                keep = os.path.exists(origin)  # noqa: PTH110
+            if not keep:
+                with contextlib.suppress(OSError), _lock(entry).acquire(timeout=0):  # unless it is being used
+                    shutil.rmtree(entry)
+
+
+def _release() -> str:
+    try:
+        return metadata.version("fastfusion")
+    except metadata.PackageNotFoundError:  # a bare checkout
+        return ""
 
 
 def _lock(entry: Path) -> filelock.BaseFileLock:
     return filelock.FileLock(entry.with_suffix(".lock"))
-
-
-def _remove_orphans(root: Path) -> None:
-    """Deletes the entries of datasets that no longer exist, unless another process is using them."""
-    for record in root.glob("*/origin"):
-        with contextlib.suppress(OSError):
-            if not Path(os.fsdecode(record.read_bytes())).exists():
-                with _lock(record.parent).acquire(timeout=0):
-                    shutil.rmtree(record.parent)
 
 
 def _save(folder: Path, dataset: Dataset, state: str, dependencies: Stamps) -> None:
@@ -118,7 +145,16 @@ def _save(folder: Path, dataset: Dataset, state: str, dependencies: Stamps) -> N
             os.fsync(file.fileno())
 
 
-def _open(folder: Path, state: str) -> Dataset:
+def _open(folder: Path, state: str) -> Dataset | None:
+    """None if the entry is absent, stale or damaged."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+        dataset = _read(folder, state)
+        os.utime(folder / "origin")
+        return dataset
+    return None
+
+
+def _read(folder: Path, state: str) -> Dataset:
     facts = json.loads((folder / "facts.json").read_text(encoding="utf-8"))
     if facts["state"] != state or facts["dependencies"] != stamps_of(facts["dependencies"]):
         raise ValueError("a source file has changed")

@@ -5,11 +5,11 @@ from collections import Counter
 
 import numpy as np
 
-from fastfusion.data.bodies import Body, find_bodies
+from fastfusion.data.bodies import Body, find_bodies, points_down
 from fastfusion.data.clip_format import ClipFormat
 from fastfusion.data.recording import NoBodyError, Recording
 from fastfusion.errors import InputError
-from fastfusion.layouts import Layout
+from fastfusion.layouts import BUILT_IN, Layout
 
 BODY_SIZE = 0.5  # the RMS distance of a standing adult's joints from their mean, in metres
 _LARGEST_VALUE = 1e9
@@ -23,14 +23,19 @@ def fit_skeleton(recording: Recording, clip_format: ClipFormat) -> Recording:
         raise InputError(f"{recording.origin}: is a skeleton, and the format in use has none")
     if joints != layout.joints:
         raise InputError(f"{recording.origin}: has {joints} joints, but the layout {layout.name} has {layout.joints}")
+    if recording.layout not in (None, layout) and layout.name in BUILT_IN:
+        raise InputError(f"{recording.origin}: names the joints of another layout than {layout.name}")
     return recording.with_channels(clip_format.channels)
 
 
 def clean_skeleton(recording: Recording, clip_format: ClipFormat, anomalies: Counter[str]) -> np.ndarray:
     """float32 [P,T,V,C], all finite, with zeros where a body is absent. Adds what it mends to `anomalies`."""
-    recording = fit_skeleton(recording, clip_format)
+    unnamed, recording = recording.channels is None, fit_skeleton(recording, clip_format)
     assert clip_format.layout
-    bodies, bystanders = find_bodies(recording, clip_format.min_confidence, clip_format.persons)
+    threshold, persons = clip_format.confidence_threshold, clip_format.persons
+    if unnamed and clip_format.channels in ("xyz", "xyc"):
+        _check_third_channel(recording, clip_format)
+    bodies, bystanders = find_bodies(recording, threshold, persons, rank=clip_format.rank_bodies)
     if not bodies:
         raise NoBodyError(f"{recording.origin}: no body is seen in any frame")
 
@@ -49,18 +54,57 @@ def clean_skeleton(recording: Recording, clip_format: ClipFormat, anomalies: Cou
     anomalies["bystanders"] += bystanders
     _check_magnitude(recording, clip)
 
-    coordinates = clip[..., : clip_format.axes]
+    _normalise(recording.origin, clip, bodies[0], clip_format, anomalies)
+    return clip
+
+
+def looks_like_scores(values: np.ndarray) -> bool:
+    """Whether the last of three channels could be confidence."""
+    points = values.reshape(-1, 3)
+    points = points[np.isfinite(points).all(1) & (points[:, 2] != -1) & points.any(1)]
+    if not len(points):
+        return False
+    # Scores stray a little from [0, 1], and some tools write percentages beside pixels.
+    low, high = np.quantile(points[:, 2].astype(np.float64), [0.05, 0.95])
+    in_pixels = points[:, :2].max() > 100 and (points[:, :2] >= 0).mean() > 0.9
+    return bool(low >= -0.02 and high <= (100 if in_pixels else 1.5))
+
+
+def _check_third_channel(recording: Recording, clip_format: ClipFormat) -> None:
+    """Catches depth given for confidence, and the reverse, where the values leave no doubt."""
+    points = recording.values.reshape(-1, 3)
+    points = points[np.isfinite(points).all(1) & points.any(1) & (points != -1).any(1)].astype(np.float64)
+    if not len(points):
+        return
+    third, full = points[:, 2], clip_format.full_confidence
+    if clip_format.channels == "xyc":
+        if ((third > 5 * full) | ((third < -0.1 * full) & (third != -1))).mean() > 0.2:
+            raise InputError(f"{recording.origin}: the third channel must be confidence, from 0 to {full:g}")
+    elif not clip_format.shallow_depth and np.abs(third - 0.7).max() <= 0.8 and points[:, :2].std(0).max() > 10:
+        raise InputError(f"{recording.origin}: the third channel must be depth, but looks like confidence")
+
+
+def _normalise(origin: str, clip: np.ndarray, actor: Body, clip_format: ClipFormat, anomalies: Counter[str]) -> None:
+    """In place: y up, true proportions, about metres, and confidence up to 1."""
+    assert clip_format.layout
+    coordinates, glimpses = clip[..., : clip_format.axes], actor[:: len(actor.frames) // 8 + 1]
+    clip[..., clip_format.axes :] /= clip_format.full_confidence
     if clip_format.image_size:
+        if glimpses.size > 5:
+            raise InputError(f"{origin}: is not in shares of the image's sides, so data.image_size does not apply")
         width, height = clip_format.image_size
         coordinates *= np.array([width, height, width][: clip_format.axes], np.float32)
     if clip_format.y_down:
         coordinates[..., 1] = 0 - coordinates[..., 1]
-    if clip_format.rescale:
-        size = np.sqrt(coordinates[0, bodies[0].frames].var(1, dtype=np.float64).sum(-1).mean())
+    anomalies["upside_down_clips"] += points_down(glimpses.upward(clip_format.layout) * (1 - 2 * clip_format.y_down))
+    in_metres = not clip_format.rescale and clip_format.channels == "xyz"
+    other_unit = in_metres and not BODY_SIZE / 20 < glimpses.size < BODY_SIZE * 20
+    if clip_format.rescale or other_unit:
+        size = np.sqrt(coordinates[0, actor.frames].var(1, dtype=np.float64).sum(-1).mean())
         if not size > 1e-9:
-            raise NoBodyError(f"{recording.origin}: no body is seen in any frame, only a single point")
+            raise NoBodyError(f"{origin}: no body is seen in any frame, only a single point")
         coordinates *= BODY_SIZE / size
-    return clip
+        anomalies["clips_not_in_metres"] += other_unit
 
 
 def _fill(poses: np.ndarray, body: Body, extra_frames: np.ndarray, layout: Layout) -> None:
@@ -99,6 +143,8 @@ def clean_inertial(recording: Recording, clip_format: ClipFormat, anomalies: Cou
     """float32 [1,T,1,C], with missing samples interpolated."""
     samples = fit_inertial(recording, clip_format)
     known = np.isfinite(samples)
+    if known.mean() < 0.5:
+        raise InputError(f"{recording.origin}: most samples are missing; is there a pause, or a stale timestamp?")
     for channel in np.flatnonzero(~known.all(0)):
         rows = np.flatnonzero(known[:, channel])
         if not len(rows):

@@ -22,6 +22,9 @@ class ClipFormat:
         inertial_channels: 0 without inertial data.
         inertial_rate: samples per second, to which sensor files with a time column are resampled.
         sensors: the inertial channels' names, if the files had any. Arrays must come in this order.
+        rank_bodies: whether an array's bodies are searched for the actors, as tracks are. Benchmarks list them first.
+        full_confidence: 100 where the files give confidence in percent.
+        shallow_depth: whether z is known to be depth although it looks like a score.
     """
 
     layout: Layout | None = None
@@ -34,10 +37,18 @@ class ClipFormat:
     inertial_channels: int = 0
     inertial_rate: float = 50.0
     sensors: tuple[str, ...] = ()
+    rank_bodies: bool = False
+    full_confidence: float = 1.0
+    shallow_depth: bool = False
 
     @property
     def axes(self) -> int:
         return len(self.channels.removesuffix("c"))
+
+    @property
+    def confidence_threshold(self) -> float:
+        """`min_confidence` in the files' own unit."""
+        return self.min_confidence * self.full_confidence
 
     def to_dict(self) -> dict[str, Any]:
         """Fit for JSON."""

@@ -1,7 +1,7 @@
 """Cleaned clips, and the labels and splits that make them a dataset."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,13 +14,20 @@ from fastfusion.data.store import ClipStore
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Clips:
-    """What samplers draw from. A modality that no clip has is None."""
+    """What samplers draw from.
+
+    Attributes:
+        anomalies: counts of what was mended or left out.
+        notes: sentences that a user should read.
+    """
 
     names: list[str]
     format: ClipFormat
     skeleton: ClipStore | None
     inertial: ClipStore | None
     videos: list[Video | None] | None
+    anomalies: dict[str, int] = field(default_factory=dict, kw_only=True)
+    notes: list[str] = field(default_factory=list, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -49,12 +56,10 @@ class Dataset(Clips):
         labels: int64 [N], positions in `classes`.
         subjects: str [N], where they are known.
         recordings: str [N]. Clips that were cut from one recording share a value.
-        hashes: uint64 [N], of each clip's first modality as it was recorded.
+        hashes: see `modality_digests`.
         splits: clip indices under "train", "test" and, where the data gives one, "val".
         split_given: False if the test clips were held out at random.
         split_rule: a sentence that says how the clips were split.
-        anomalies: counts of what was mended or left out.
-        notes: sentences that a user should read before training.
     """
 
     kind: str
@@ -66,17 +71,31 @@ class Dataset(Clips):
     splits: dict[str, np.ndarray]
     split_given: bool
     split_rule: str
-    anomalies: dict[str, int]
-    notes: list[str]
 
-    def digests(self) -> np.ndarray:
-        """uint64 [N]: equal for clips whose recorded values are equal, in every process and release."""
+    def modality_digests(self) -> np.ndarray:
+        """uint64 [N,3] for skeleton, inertial and rgb: equal for equal recordings, in every process and release.
+
+        0 where a clip lacks the modality.
+        """
         return self.hashes
 
+    def digests(self) -> np.ndarray:
+        """uint64 [N]: the digest of each clip's first modality."""
+        return self.hashes[np.arange(len(self)), (self.hashes != 0).argmax(1)]
+
+    def copies_of_training_clips(self, side: str = "test") -> dict[int, int]:
+        """For each clip of this split that shares a modality's exact contents with a training clip, that clip."""
+        train, clips = self.splits["train"], self.splits[side]
+        copies: dict[int, int] = {}
+        for digests in self.hashes.T:
+            originals = dict(zip(digests[train].tolist(), train.tolist(), strict=True)) | {0: -1}
+            found = zip(clips.tolist(), (originals.get(digest, -1) for digest in digests[clips].tolist()), strict=True)
+            copies = {clip: original for clip, original in found if original >= 0} | copies
+        return dict(sorted(copies.items()))
+
     def duplicated_test_clips(self) -> np.ndarray:
-        """The indices of test clips that are exact copies of training clips."""
-        test = self.splits["test"]
-        return test[np.isin(self.hashes[test], self.hashes[self.splits["train"]])]
+        """The indices of test clips that are exact copies of training clips, in any modality."""
+        return np.array(list(self.copies_of_training_clips()), np.int64)
 
     def hold_out(
         self, indices: Sequence[int] | np.ndarray, share: float, seed: int = 0
@@ -89,6 +108,6 @@ class Dataset(Clips):
         indices = np.asarray(indices, np.int64)
         subjects = None if self.subjects is None else self.subjects[indices]
         held, rule = splits.hold_out(
-            self.labels[indices], subjects, self.recordings[indices], self.hashes[indices], share, seed
+            self.labels[indices], subjects, self.recordings[indices], self.digests()[indices], share, seed
         )
         return indices[~held], indices[held], rule

@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from fastfusion.data.bodies import find_bodies
+from fastfusion.data.bodies import find_bodies, points_down
 from fastfusion.data.catalogue import Catalogue
+from fastfusion.data.cleaning import looks_like_scores
 from fastfusion.data.clip_format import ClipFormat
 from fastfusion.data.limits import MAX_PERSONS
 from fastfusion.data.options import LoadOptions
@@ -28,6 +29,12 @@ def settle_format(
     """
     found = catalogue.format or ClipFormat()
     layout = options.resolved_layout()
+    if catalogue.format and catalogue.format.layout and "skeleton" in modalities:
+        joints, channels = catalogue.format.layout.joints, catalogue.format.channels
+        if (layout and layout.joints != joints) or not set(options.channels or "") <= set(channels):
+            raise InputError(
+                f"{origin}: has {joints} joints and channels {channels}; check data.layout and data.channels"
+            )
     if catalogue.format is None:
         if skeletons := list(_sample(catalogue, "skeleton", modalities)):
             found = _skeleton_format(origin, skeletons, layout, catalogue.persons, options)
@@ -63,7 +70,7 @@ def _skeleton_format(
 ) -> ClipFormat:
     joints, width = statistics.mode(recording.values.shape[2:] for recording in sample)
     sample = [recording for recording in sample if recording.values.shape[2:] == (joints, width)]
-    layout = layout or BY_JOINT_COUNT.get(joints)
+    layout = layout or statistics.mode([r.layout for r in sample if r.layout] or [BY_JOINT_COUNT.get(joints)])
     if layout is None:
         known = ", ".join(map(str, sorted(BY_JOINT_COUNT)))
         raise InputError(
@@ -79,36 +86,34 @@ def _skeleton_format(
     named = [recording.channels for recording in sample if recording.channels]
     found = statistics.mode(named) if named else {2: "xy", 4: "xyzc"}.get(width)
     channels = options.channels or found
-    if channels is None and _may_be_confidence(sample):
+    doubtful = width == 3 and looks_like_scores(np.concatenate([r.values.reshape(-1, 3) for r in sample]))
+    if channels is None and doubtful:
         raise InputError(f"{origin}: the third channel could be depth or confidence. Set data.channels to xyz or xyc")
     channels = channels or "xyz"
     tracked = any(recording.tracks is not None for recording in sample)
+    sample = list(_with_channels(sample, channels))
+    full_confidence = 100.0 if channels.endswith("c") and _in_percent(sample) else 1.0
+    threshold = options.min_confidence * full_confidence
+    actors = [body for recording in sample for body in find_bodies(recording, threshold, 1, rank=True)[0]]
+    upward = [vector for body in actors if joints == layout.joints and (vector := body.upward(layout)).any()]
     return ClipFormat(
         layout,
         channels,
         persons=persons or (1 if tracked else MAX_PERSONS),
-        y_down=joints == layout.joints and _upside_down(sample, layout, channels, options.min_confidence),
+        y_down=2 * sum(map(points_down, upward)) > sum(points_down(v) or points_down(-v) for v in upward),
         rescale=True,
+        rank_bodies=True,
+        full_confidence=full_confidence,
+        shallow_depth=doubtful and channels == "xyz",
     )
 
 
-def _may_be_confidence(sample: list[Recording]) -> bool:
-    points = np.concatenate([recording.values.reshape(-1, 3) for recording in sample])
-    points = points[np.isfinite(points).all(1) & (points[:, 2] != -1)]
-    if not len(points):
-        return False
-    # Scores can pass 1 a little, and some tools write percentages beside pixels.
-    in_pixels = points[:, :2].max() > 100 and (points[:, :2] >= 0).mean() > 0.9
-    return bool(points[:, 2].min() >= 0 and points[:, 2].max() <= (100 if in_pixels else 1.5))
-
-
-def _upside_down(sample: list[Recording], layout: Layout, channels: str, min_confidence: float) -> bool:
-    """Whether the way from the legs to the trunk mostly runs along −y."""
-    upward = np.zeros(len(channels.removesuffix("c")))
-    trunk, legs = list(layout.parts[0]), list(layout.parts[3] + layout.parts[4])
+def _with_channels(sample: list[Recording], channels: str) -> Iterator[Recording]:
     for recording in sample:
         with contextlib.suppress(InputError):
-            for body in find_bodies(recording.with_channels(channels), min_confidence, 1)[0]:
-                direction = np.ma.filled(body.points[:, trunk].mean((0, 1)) - body.points[:, legs].mean((0, 1)), 0)
-                upward += direction / (np.linalg.norm(direction) or 1)
-    return bool(np.abs(upward).argmax() == 1 and upward[1] < 0)
+            yield recording.with_channels(channels)
+
+
+def _in_percent(sample: list[Recording]) -> bool:
+    scores = np.concatenate([[], *(recording.values[..., -1].ravel() for recording in sample)])
+    return bool((scores > 5).sum() > (scores > 0).sum() / 2)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastfusion.data.assembly import Progress, assemble
-from fastfusion.data.cache import Stamps, cache_folder, cached, stamps_of
+from fastfusion.data.cache import Cache, Stamps, cache_folder, stamps_of
 from fastfusion.data.clip_format import ClipFormat
 from fastfusion.data.dataset import Dataset
 from fastfusion.data.options import LoadOptions
@@ -55,15 +55,16 @@ def load(
             dependencies = stamps_of(catalogue.dependencies)
             return assemble(path, catalogue, options, format, folder, progress), dependencies
 
+    dataset = None
     if options.cache:
+        cache = Cache(path, [*files, *map(str, ntu.lists_beside(path))])
         fields = [field.name for field in dataclasses.fields(LoadOptions) if field.name not in _APPLIED_AFTER_READING]
-        identity = [
-            [getattr(options, name) for name in fields],
-            layout and layout.to_dict(),
-            format and format.to_dict(),
-        ]
-        dataset = cached(path, identity, [*files, *map(str, ntu.lists_beside(path))], build)
-    else:
+        settings = [[getattr(options, name) for name in fields], layout and layout.to_dict()]
+        # Evaluating a run on the data that it trained on needs no second copy.
+        dataset = cache.find([settings, None]) if format else None
+        if dataset is None or dataset.format != format:
+            dataset = cache.get([settings, format and format.to_dict()], build)
+    if dataset is None:
         dataset, _ = build(None)
     return dataset if dataset.split_given else _with_test_split(dataset, options)
 

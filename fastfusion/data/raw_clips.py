@@ -20,12 +20,12 @@ from fastfusion.data.inference import settle_format
 from fastfusion.data.limits import MAX_PERSONS, check_shape
 from fastfusion.data.options import MODALITIES, LoadOptions, check_choice
 from fastfusion.data.readers.clip_files import FileReader
-from fastfusion.data.recording import RawClip, Recording, inertial_recording, skeleton_recording
-from fastfusion.data.sources import Source
+from fastfusion.data.recording import RawClip, Recording, inertial_recording, user_array
+from fastfusion.data.sources import Source, Video
 from fastfusion.errors import InputError
 
 File = str | os.PathLike[str]
-Part = File | Sequence[File] | np.ndarray
+Part = File | Sequence[File] | np.ndarray | Video
 
 _FRAMES_APART = 150  # longer than a window of most actions
 
@@ -53,15 +53,18 @@ def read_recording(path: File | Sequence[File], format: ClipFormat, modality: st
     if modality == "inertial":
         return fit_inertial(recording, format)
     recording = fit_skeleton(recording, format)
-    return np.array(recording.values) if recording.tracks is None else _untangled(recording, format.min_confidence)
+    return (
+        np.array(recording.values) if recording.tracks is None else _untangled(recording, format.confidence_threshold)
+    )
 
 
 def read_clips(clips: Iterable[Mapping[str, Part] | Part], format: ClipFormat | None = None, **options: Any) -> Clips:
     """Cleans raw clips exactly as `load` does.
 
     Args:
-        clips: each maps modalities to a file or an array; inertial data may also be several files. A bare file or
-            array is a skeleton. Skeleton arrays are [T,V,C] or [P,T,V,C], and inertial ones [T,C].
+        clips: each maps modalities to a file or an array; inertial data may also be several files, and rgb a
+            `Video`. A bare file or array is a skeleton.
+            Skeleton arrays are [T,V,C] or [P,T,V,C], and inertial ones [T,C].
         format: that of the data a model was trained on. Without one it is inferred, with `options` as for `load`.
 
     Raises:
@@ -93,7 +96,7 @@ def _entry(number: int, clip: Mapping[str, Part] | Part, reader: FileReader) -> 
     for modality in parts or [None]:
         check_choice(f"a modality of clip {number}", modality, MODALITIES)
     files = {modality: _sources(part) for modality, part in parts.items() if _is_files(part)}
-    if "rgb" in parts and "rgb" not in files:
+    if "rgb" in parts and "rgb" not in files and not isinstance(parts["rgb"], Video):
         raise InputError(f"clip {number}: rgb must be a video file")
     name = str(next(iter(files.values()))[0]) if files else f"clip {number}"
     return Entry(name, "", parts.keys(), functools.partial(_read, f"clip {number}", parts, files, reader))
@@ -104,9 +107,11 @@ def _read(
 ) -> RawClip:
     clip = reader.clip(files, [modality for modality in modalities if modality in files])
     if "skeleton" in modalities and "skeleton" not in files:
-        clip = dataclasses.replace(clip, skeleton=skeleton_recording(name, np.asarray(parts["skeleton"])))
+        clip = dataclasses.replace(clip, skeleton=user_array(name, np.asarray(parts["skeleton"])))
     if "inertial" in modalities and "inertial" not in files:
         clip = dataclasses.replace(clip, inertial=inertial_recording(name, np.asarray(parts["inertial"])))
+    if "rgb" in modalities and "rgb" not in files:
+        clip = dataclasses.replace(clip, rgb=parts["rgb"])
     return clip
 
 
@@ -115,7 +120,7 @@ def _untangled(recording: Recording, min_confidence: float) -> np.ndarray:
 
     In a long recording, tracks that are far apart in time share a place once all are taken.
     """
-    bodies, _ = find_bodies(recording, min_confidence, sys.maxsize)
+    bodies, _ = find_bodies(recording, min_confidence, sys.maxsize, rank=True)
     shape = (min(len(bodies), MAX_PERSONS), *recording.values.shape[1:])
     check_shape(recording.origin, shape)
     values, taken = np.zeros(shape, np.float32), np.zeros(shape[:2], bool)

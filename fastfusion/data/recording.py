@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastfusion.data.limits import check_shape
+from fastfusion.data.limits import MAX_PERSONS, check_shape
 from fastfusion.data.sources import Video
 from fastfusion.errors import InputError
+from fastfusion.layouts import Layout
 
 
 class NoBodyError(InputError):
@@ -21,11 +22,12 @@ class Recording:
         origin: the file, for messages.
         values: float32 [P,T,V,C]. Inertial data is [1,T,1,C].
         channels: what the channels are, where the file says.
-        times: seconds since the first frame [T], where the file says.
+        times: the file's own clock in seconds [T], if it has one.
         frame_numbers: the file's own numbers for its frames [T], where they are not 0, 1, 2...
         tracks: [P,T], for files in which a body's place changes between frames: which track each pose belongs to.
         rows_uncertain: whether the file has empty rows that may or may not have been counted as frames.
         sensors: the names of inertial channels, where the files say.
+        layout: the one whose joints the file names, if any.
     """
 
     origin: str
@@ -36,19 +38,15 @@ class Recording:
     tracks: np.ndarray | None = None
     rows_uncertain: bool = False
     sensors: tuple[str, ...] = ()
+    layout: Layout | None = None
 
     @property
     def frames(self) -> int:
         return self.values.shape[1]
 
     def cut(self, start: int, end: int) -> "Recording":
-        return Recording(
-            self.origin,
-            self.values[:, start:end],
-            self.channels,
-            tracks=None if self.tracks is None else self.tracks[:, start:end],
-            sensors=self.sensors,
-        )
+        values, tracks = self.values[:, start:end], None if self.tracks is None else self.tracks[:, start:end]
+        return dataclasses.replace(self, values=values, tracks=tracks, times=None, frame_numbers=None)
 
     def with_channels(self, wanted: str) -> "Recording":
         """Keeps these channels. Three channels that the file does not name are taken to be the ones wanted."""
@@ -82,6 +80,15 @@ def skeleton_recording(origin: str, array: np.ndarray, channels: str | None = No
             f"{origin}: a skeleton is [frames, joints, 2-4 channels], perhaps for each person, not {list(array.shape)}"
         )
     return Recording(origin, as_float32(origin, array if array.ndim == 4 else array[None]), channels)
+
+
+def user_array(origin: str, array: np.ndarray) -> Recording:
+    """A skeleton whose axes might be in another order than the one asked for."""
+    if array.ndim == 4 and 0 < array.shape[1] <= MAX_PERSONS < array.shape[0]:
+        raise InputError(
+            f"{origin}: {list(array.shape)} looks like [frames, persons, ...]; persons must come first: swapaxes(0, 1)"
+        )
+    return skeleton_recording(origin, array)
 
 
 def inertial_recording(origin: str, array: np.ndarray) -> Recording:

@@ -71,6 +71,12 @@ class Source:
         with blaming(self):
             return self._opened()[0]
 
+    def size(self) -> int:
+        with blaming(self):
+            file, size = self._opened()
+        file.close()
+        return size
+
     def read_bytes(self) -> bytes:
         with blaming(self):
             file, size = self._opened()
@@ -123,7 +129,7 @@ def is_archive(name: str) -> bool:
     return name.lower().endswith(ARCHIVE_SUFFIXES)
 
 
-def _is_clutter(name: str) -> bool:
+def is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
 
 
@@ -138,7 +144,7 @@ def files_under(path: Path, skip: Path | None = None) -> list[str]:
         if real in ancestors or (skip and real == os.path.realpath(skip)):
             return
         with blaming(folder), os.scandir(folder) as listing:
-            entries = [entry for entry in listing if not _is_clutter(entry.name)]
+            entries = [entry for entry in listing if not is_clutter(entry.name)]
         if ancestors and any(entry.name in ("recipe.toml", "series.json") for entry in entries):
             return  # a run folder, written beside the classes
         for entry in entries:
@@ -157,7 +163,7 @@ def members(paths: Iterable[Path]) -> list[Source]:
     for path in paths:
         archive = _archive(path)
         for name in sorted(set(archive.namelist() if isinstance(archive, zipfile.ZipFile) else archive)):
-            if not name.endswith("/") and not any(map(_is_clutter, name.split("/"))):
+            if not name.endswith("/") and not any(map(is_clutter, name.split("/"))):
                 sources.append(Source(path, name))
     return sources
 

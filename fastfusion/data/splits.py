@@ -1,5 +1,7 @@
 """Holding clips out without leaking: whole subjects where they are known, and always whole recordings."""
 
+from collections.abc import Hashable, Iterable
+
 import numpy as np
 
 
@@ -29,18 +31,29 @@ def hold_out(
     return held, f"{reason}, so a stratified {held.mean():.0%} of the clips is held out, in whole recordings"
 
 
-def _groups(first: np.ndarray, second: np.ndarray) -> list[np.ndarray]:
-    """Sets of clips that are linked, directly or not, by a shared value in either array."""
-    from scipy.sparse import coo_array, csgraph
+def linked(keys_of_clips: Iterable[Iterable[Hashable]]) -> list[int]:
+    """For each clip, the first clip that it is linked to, directly or not, by a shared key."""
+    leaders: list[int] = []
+    holders: dict[Hashable, int] = {}
 
-    clips = np.arange(len(first))
-    leaders = []
-    for values in (first, second):
-        _, first_seen, kind = np.unique(values, return_index=True, return_inverse=True)
-        leaders.append(first_seen[kind])
-    links = coo_array((np.ones(2 * len(clips)), (np.tile(clips, 2), np.concatenate(leaders))), shape=(len(clips),) * 2)
-    _, group = csgraph.connected_components(links, directed=False)
-    return np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
+    def leader(clip: int) -> int:
+        while leaders[clip] != clip:
+            leaders[clip] = clip = leaders[leaders[clip]]
+        return clip
+
+    for clip, keys in enumerate(keys_of_clips):
+        leaders.append(clip)
+        for key in keys:
+            first, second = sorted((leader(holders.setdefault(key, clip)), leader(clip)))
+            leaders[second] = first
+    return [leader(clip) for clip in range(len(leaders))]
+
+
+def _groups(first: np.ndarray, second: np.ndarray) -> list[np.ndarray]:
+    """Sets of clips that are linked by a shared value in either array."""
+    leaders = np.array(linked(map(enumerate, zip(first.tolist(), second.tolist(), strict=True))))
+    order = np.argsort(leaders, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(leaders[order])) + 1)
 
 
 def _choose(

@@ -15,8 +15,7 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         side: np.bincount(dataset.labels[clips], minlength=len(dataset.classes)).tolist()
         for side, clips in dataset.splits.items()
     }
-    copies = dataset.duplicated_test_clips()
-    originals = dict(zip(dataset.hashes[dataset.splits["train"]].tolist(), dataset.splits["train"], strict=True))
+    copies = dataset.copies_of_training_clips()
     layout = dataset.format.layout
     return {
         "kind": dataset.kind,
@@ -42,18 +41,18 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         },
         "store_bytes": sum(store.nbytes for store in stores.values() if store is not None),
         "test_clips_duplicated_in_train": len(copies),
-        "duplicates": {dataset.names[clip]: dataset.names[originals[int(dataset.hashes[clip])]] for clip in copies},
+        "duplicates": {dataset.names[copy]: dataset.names[original] for copy, original in copies.items()},
         "anomalies": dataset.anomalies | {name: count for name, count in _oddities(dataset, counts).items() if count},
         "notes": dataset.notes,
     }
 
 
 def _oddities(dataset: Dataset, counts: dict[str, list[int]]) -> dict[str, int]:
-    distinct = len(np.unique(dataset.hashes))
+    distinct = len(np.unique(dataset.digests()))
     return {
         "one_frame_clips": 0 if dataset.skeleton is None else int((dataset.skeleton.frames == 1).sum()),
         "repeated_clips": len(dataset) - distinct,
-        "copies_with_another_label": len(set(zip(dataset.hashes.tolist(), dataset.labels, strict=True))) - distinct,
+        "copies_with_another_label": len(set(zip(dataset.digests().tolist(), dataset.labels, strict=True))) - distinct,
         "classes_without_training_clips": counts["train"].count(0),
         "classes_without_test_clips": counts["test"].count(0),
     }

@@ -9,7 +9,9 @@ FIRST_BODY_ID = 72057594037931100  # neighbours of this are equal as floats
 
 def ntu_pose(random, size=1.0, wide=False):
     shape = [1.0, 0.3, 0.1] if wide else [0.2, 1.0, 0.1]
-    return (random.uniform(-size, size, (25, 3)) * shape + [0, 0, 3]).astype(np.float32)
+    pose = random.uniform(-size, size, (25, 3)) * shape + [0, 0, 3]
+    pose[12:20, 1] = -np.abs(pose[12:20, 1])  # the legs
+    return pose.astype(np.float32)
 
 
 def ntu_text(frames):

@@ -150,3 +150,17 @@ def test_progress_is_reported_only_while_parsing(clips, builds):
     for _ in range(2):
         data.load(clips, progress=lambda *report: reports.append(report))
     assert reports == [(done, 10) for done in range(1, 11)]
+
+
+def test_a_runs_own_format_shares_the_entry_and_entries_are_bounded(clips, builds):
+    def entries():
+        return len(list(data.cache_folder().glob("clips/*/origin")))
+
+    data.load(clips, format=data.load(clips).format)
+    assert builds() == 1
+    for persons in range(1, 7):
+        data.load(clips, persons=persons)
+    assert entries() == 4
+    (clips / "sit" / "clip0.npy").unlink()
+    data.load(clips)
+    assert entries() == 1

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,11 +42,11 @@ def test_a_root_that_is_never_seen_sits_among_the_others():
 
 
 def test_the_origin_of_centred_data_is_not_missing():
-    clip = person(layout=layouts.KINECT20, channels="xyz")
-    centred, from_camera = clip - clip[:, :1], clip - clip[:, :1] + [0, 0, 2500]
+    clip = person(layout=layouts.KINECT20, channels="xyz") / 256
+    centred, from_camera = clip - clip[:, :1], clip - clip[:, :1] + [0, 0, 2.5]
     from_camera[2, 0] = 0
     assert np.array_equal(cleaned(centred, ClipFormat(layouts.KINECT20))[0], centred)
-    assert cleaned(from_camera, ClipFormat(layouts.KINECT20))[0, 2, 0].tolist() == [0, 0, 2500]
+    assert cleaned(from_camera, ClipFormat(layouts.KINECT20))[0, 2, 0].tolist() == [0, 0, 2.5]
 
 
 def test_padding_goes_gaps_are_filled_and_an_absent_partner_stays_zero():
@@ -94,7 +95,9 @@ def test_arrays_in_the_models_own_order_are_not_taken_for_three_persons():
 
 
 def test_prediction_repeats_the_training_preprocessing(tmp_path):
-    dataset = data.load(class_folders(tmp_path, channels="xyzc"), channels="xyc", image_size=[4, 3], min_confidence=0.6)
+    for path in class_folders(tmp_path, channels="xyzc").glob("*/*.npy"):
+        write(path, np.load(path) / [640, 480, 640, 1])
+    dataset = data.load(tmp_path, channels="xyc", image_size=[4, 3], min_confidence=0.6)
     saved = ClipFormat.from_dict(json.loads(json.dumps(dataset.format.to_dict())))
     path = tmp_path / "wave" / "clip3.npy"
     assert saved == dataset.format
@@ -108,6 +111,8 @@ def test_prediction_repeats_the_training_preprocessing(tmp_path):
         (np.zeros((4, 17, 3)), data.NoBodyError, "no body"),
         (person(), InputError, "has the channels 2, but xyc are needed"),
         (np.ones((4, 25, 3)), InputError, "has 25 joints"),
+        (person(channels="xyz"), InputError, "must be confidence, from 0 to 1"),
+        (np.stack([person(frames=9, channels="xyc")], 1), InputError, "persons must come first"),
         ({"inertial": np.ones((4, 6))}, InputError, "6 sensor channels, but 0"),
         ({"depth": "a.npy"}, InputError, "must be one of skeleton, inertial, rgb"),
     ],
@@ -122,3 +127,48 @@ def test_other_data_is_held_to_a_given_format(tmp_path):
     assert data.load(tmp_path, format=AS_RECORDED).format == AS_RECORDED
     with pytest.raises(InputError, match="has 17 joints"):
         data.load(tmp_path, format=ClipFormat(layouts.NTU25))
+
+
+def test_a_stray_negative_score_does_not_make_a_depth():
+    clip = person(channels="xyc")
+    clip[0, 0, 2] = -0.002
+    with pytest.raises(InputError, match="depth or confidence"):
+        data.read_clips([clip])
+
+
+def test_percentages_become_shares():
+    clip = person(channels="xyc")
+    clip[2, 3, 2] = 0.02
+    shares, percent = (data.read_clips([clip * [1, 1, full]], channels="xyc") for full in (1, 100))
+    assert np.array_equal(percent.skeleton[0], shares.skeleton[0]) and percent.anomalies == {"missing_joints": 1}
+
+
+def test_depth_does_not_rescue_a_joint_at_the_images_corner():
+    clip = person(channels="xyzc")
+    clip[2, 3, :2] = 0
+    assert data.read_clips([clip]).anomalies == {"missing_joints": 1}
+
+
+def test_clips_unlike_the_training_data_are_refused_mended_or_reported():
+    pixels = person(channels="xyz")
+    trained = data.read_clips([pixels]).format
+    with pytest.raises(InputError, match="must be depth"):
+        cleaned(person(channels="xyc"), trained)
+    assert data.read_clips([person(channels="xyc")], channels="xyz").format.axes == 3  # the user insists
+    assert "1 clips show the body upside down" in data.read_clips([pixels * [1, -1, 1]], trained).notes[0]
+    with pytest.raises(InputError, match="image_size does not apply"):
+        data.read_clips([pixels], image_size=[640, 480])
+    in_millimetres = data.read_clips([pixels * [5, -5, 5]], ClipFormat(layouts.COCO17))
+    assert in_millimetres.anomalies == {"clips_not_in_metres": 1} and np.abs(in_millimetres.skeleton[0]).max() < 3
+
+
+def test_the_actor_leads_whatever_the_arrays_order():
+    actor, bystander = person(1), np.repeat(person(2, 1), 6, 0) / 3 + 900
+    assert np.array_equal(
+        data.read_clips([np.stack([bystander, actor])]).skeleton[0][:1], data.read_clips([actor]).skeleton[0]
+    )
+
+
+def test_a_span_of_a_video_is_kept():
+    video = data.Video(data.Source(Path(__file__)), 0.25, 0.5)
+    assert data.read_clips([{"rgb": video}]).videos == [video]

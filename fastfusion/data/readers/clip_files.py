@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from fastfusion.data.clip_format import ClipFormat
 from fastfusion.data.readers import npy, ntu, nw_ucla, table, utd_mhad
 from fastfusion.data.readers.columns import sort_columns
-from fastfusion.data.readers.pose_table import read_poses, unflatten
-from fastfusion.data.readers.sensor_table import SENSOR_WORD, Signal, combine, read_signal, sensor_rank
-from fastfusion.data.recording import RawClip, Recording, inertial_recording, skeleton_recording
-from fastfusion.data.sources import VIDEO_SUFFIXES, Source, Video, blaming
+from fastfusion.data.readers.flat_rows import unflatten
+from fastfusion.data.readers.pose_table import read_poses
+from fastfusion.data.readers.sensor_table import SENSOR_WORD, Signal, combine, read_signals, sensor_rank
+from fastfusion.data.recording import RawClip, Recording, inertial_recording, user_array
+from fastfusion.data.sources import VIDEO_SUFFIXES, Source, Video
 from fastfusion.errors import InputError
 from fastfusion.layouts import Layout
 
@@ -48,11 +49,11 @@ class FileReader:
         array = npy.read_array(source)
         if array.ndim == 2:
             array = unflatten(str(source), array, self.layout, self.channels)
-        return skeleton_recording(str(source), array)
+        return user_array(str(source), array)
 
     def inertial(self, sources: Sequence[Source]) -> Recording:
         in_order = sorted(sources, key=lambda source: sensor_rank(source.stem))
-        return combine([_signal(source) for source in in_order], self.inertial_rate)
+        return combine([signal for source in in_order for signal in _signals(source)], self.inertial_rate)
 
     def clip(self, files: Mapping[str, Sequence[Source]], modalities: Collection[str]) -> RawClip:
         for modality in ("skeleton", "rgb"):
@@ -65,22 +66,21 @@ class FileReader:
         )
 
 
-def _signal(source: Source) -> Signal:
+def _signals(source: Source) -> list[Signal]:
     if source.suffix in table.SUFFIXES:
-        return read_signal(table.read_table(source), source.stem)
+        return read_signals(table.read_table(source), source.stem)
     if source.suffix == ".mat":
         recording = utd_mhad.read_inertial(source)
     elif source.suffix == ".npy":
         recording = inertial_recording(str(source), npy.read_array(source))
     else:
         raise InputError(f"{source}: an inertial file must be one of {', '.join(('.npy', '.mat', *table.SUFFIXES))}")
-    return Signal(str(source), recording.values[0, :, 0])
+    return [Signal(str(source), recording.values[0, :, 0])]
 
 
 def _video(source: Source) -> Video:
-    with blaming(source), source.open() as file:
-        if not file.read(1):
-            raise InputError(f"{source}: the file is empty")
+    if not source.size():
+        raise InputError(f"{source}: the file is empty")
     return Video(source)
 
 
@@ -94,7 +94,7 @@ def modality_by_name(source: Source, name: str) -> str | None:
         for modality in ("skeleton", "inertial"):
             if MODALITY_WORDS[modality].fullmatch(word):
                 # "sensor2" may be a camera, and an array's shape is quick to check.
-                doubtful = modality == "inertial" and source.suffix == ".npy"
+                doubtful = modality == "inertial" and (source.suffix == ".npy" or word.startswith("sensor"))
                 return (doubtful and modality_by_contents(source)) or modality
     return None
 

@@ -14,8 +14,9 @@ _ROLES = {
     "track": r"(track|tracking|tracker|person|body|pose|object)(id|idx|index|number)?|id",
     "joint": r"(joint|landmark|keypoint)(id|idx|index|name)?",
     "index": r"|index|idx|row|sample|samples|no|unnamed[0-9]+",
-    "description": r"(label|class|action|activity|subject|user|participant|file|video|image|clip|sensor)"
-    r"(id|name|path)?|accuracy",
+    "sensor": r"(sensor|device)(id|name|type)?|type",
+    "description": r"(label|class|action|activity|target|category|gesture|exercise|subject|user|participant|session"
+    r"|trial|file|video|image|clip)(id|name|path)?|accuracy",
 }
 _UNITS = {
     1.0: ("s", "sec", "secs", "second", "seconds"),

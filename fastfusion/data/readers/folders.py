@@ -1,4 +1,4 @@
-"""A user's clips in class folders: `<class>/<clip>`, optionally under `train/` and `test/`."""
+"""A user's clips in class folders: `<class>/<clip>`, optionally under folders for splits, subjects or modalities."""
 
 import functools
 import itertools
@@ -7,8 +7,10 @@ import statistics
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from fastfusion.data.catalogue import Catalogue, Entry, natural_order
+from fastfusion.data.readers import ntu, nw_ucla, table, utd_mhad
 from fastfusion.data.readers.clip_files import (
     MODALITY_WORDS,
     SUFFIXES,
@@ -17,33 +19,71 @@ from fastfusion.data.readers.clip_files import (
     modality_by_name,
 )
 from fastfusion.data.readers.sensor_table import SENSOR_WORD
-from fastfusion.data.readers.sides import SIDE_NAMES, describe_sides
+from fastfusion.data.readers.sides import describe_sides, side_named
 from fastfusion.data.sources import Source
 from fastfusion.errors import InputError
 
 _WORDS = "|".join(word.pattern for word in MODALITY_WORDS.values())
 # A whole word, which may follow another in camelCase.
 _MODALITY_WORD = re.compile(rf"(?:(?<![^\W\d_])|(?<=[a-z])(?=[A-Z]))(?i:{_WORDS})(?![^\W\d_])")
-_SUBJECT = re.compile(r"(?<![a-z])(?:subject|subj|participant)[-_ ]?0*([0-9]+)", re.IGNORECASE)
-_PAPERWORK = re.compile(r"readme|licen[cs]e|notes?|metadata|annotations?", re.IGNORECASE)
+_SUBJECT_IN_NAME = re.compile(r"(?<![a-z])(?:subject|subj|participant)[-_ ]?0*([0-9]+)", re.IGNORECASE)
+_SUBJECT_FOLDER = re.compile(r"(?:subject|subj|participant|person|user|s|p)[-_ ]?0*([0-9]+)", re.IGNORECASE)
+_PAPERWORK = re.compile(r"readme|licen[cs]e|notes?|meta|metadata|annotations?", re.IGNORECASE)
 
 Parts = tuple[str, ...]
-Clips = dict[tuple[str | None, str, str], dict[str, list[Source]]]  # by side, class and name; then by modality
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where a clip lies. `name` is its path below the class folder."""
+
+    side: str | None
+    subject_folder: str | None
+    label: str
+    name: str
+
+
+Clips = dict[_Place, dict[str, list[Source]]]
+
+
+def _is_paperwork(path: str, source: Source) -> bool:
+    in_such_a_folder = path.count("/") > 2 and _PAPERWORK.fullmatch(path.split("/")[-2])
+    return bool(
+        source.suffix in (*table.SUFFIXES, ".json", ".md", "")
+        and (_PAPERWORK.fullmatch(source.stem) or in_such_a_folder)
+    )
 
 
 def _parts(files: Mapping[str, Source]) -> dict[Parts, Source]:
-    """The clips' paths, without suffixes other than their own and without folders that wrap all the rest."""
+    """The paths of the files that may be clips, without folders that wrap all the rest."""
     paths = {
         tuple(unicodedata.normalize("NFC", path).split("/")): source
         for path, source in files.items()
-        if source.suffix in SUFFIXES and "/" in path and not _PAPERWORK.fullmatch(source.stem)
+        if source.suffix in SUFFIXES and "/" in path
     }
-    while len({parts[0] for parts in paths}) == 1 and next(iter(paths))[0].lower() not in SIDE_NAMES:
+    while len({parts[0] for parts in paths}) == 1 and not side_named(next(iter(paths))[0]):
         deeper = {parts[1:]: source for parts, source in paths.items() if len(parts) > 2}
         if 2 * len(deeper) <= len(paths):
             break
         paths = deeper
     return paths
+
+
+def _locate(parts: Parts, source: Source) -> tuple[_Place, str | None]:
+    """A file's clip, and its modality if the path says."""
+    folders, side, subject, kind = [folder.strip() for folder in parts[:-1]], None, None, ""
+    while len(folders) > 1 and (
+        side_named(folders[0]) or _MODALITY_WORD.fullmatch(folders[0]) or _SUBJECT_FOLDER.fullmatch(folders[0])
+    ):
+        outer = folders.pop(0)
+        side, kind = side_named(outer) or side, f"{kind}/{outer}"
+        subject = outer if _SUBJECT_FOLDER.fullmatch(outer) else subject
+    if side_named(folders[0]) in ("train", "test") or _SUBJECT_IN_NAME.fullmatch(folders[0]):
+        raise InputError(f"{source}: is in no class folder; expected {folders[0]}/<class>/<clip>, or a manifest")
+    name = "/".join([*folders[1:], parts[-1].rpartition(".")[0]])
+    # The files of one clip differ only in the word that names their modality.
+    clip = re.sub(r"[-_ ./]*\0[-_ ./]*", "_", _MODALITY_WORD.sub("\0", name)).strip("_") or "clip"
+    return _Place(side, subject, folders[0], clip), modality_by_name(source, f"{kind}/{name}")
 
 
 def _unnamed_modalities(sources: list[Source]) -> dict[str, str]:
@@ -59,53 +99,59 @@ def _without_other_sensors(clips: Clips) -> Clips:
     """Phone apps save a folder for each recording, where Gravity.csv and the like lie beside Accelerometer.csv."""
     signals = [source for files in clips.values() for source in files.get("inertial", ())]
     recordings = {source.folder for source in signals if SENSOR_WORD.fullmatch(source.stem)}
-    others = {s for s in signals if s.folder in recordings and s.stem.isalpha() and not SENSOR_WORD.fullmatch(s.stem)}
-    return {key: files for key, files in clips.items() if not others.issuperset(itertools.chain(*files.values()))}
+    others = {s for s in signals if s.folder in recordings and not re.search("[0-9]", s.stem)}
+    others -= {source for source in signals if SENSOR_WORD.fullmatch(source.stem)}
+    return {place: files for place, files in clips.items() if not others.issuperset(itertools.chain(*files.values()))}
+
+
+def _check_classes(origin: object, clips: Clips) -> None:
+    spellings: dict[str, str] = {}
+    parents: dict[str, str] = {}
+    for place in clips:
+        if (other := spellings.setdefault(place.label.casefold(), place.label)) != place.label:
+            raise InputError(f"{origin}: the class {place.label!r} is also written {other!r}; use one")
+        inner, below, _ = place.name.partition("/")
+        if below and not _SUBJECT_FOLDER.fullmatch(inner) and parents.setdefault(inner, place.label) != place.label:
+            raise InputError(
+                f"{origin}: both {parents[inner]} and {place.label} hold a folder {inner}, so either level could be "
+                "the classes. Name the subjects' folders subject1, subject2..., or write a manifest"
+            )
+
+
+def _provenance(place: _Place) -> tuple[str | None, str | None]:
+    """The subject and the recording, as far as the path tells."""
+    file_name = place.name.rpartition("/")[2]
+    for benchmark in (ntu, nw_ucla, utd_mhad):
+        if found := benchmark.provenance(file_name):
+            return found
+    folder = place.subject_folder or place.name.rpartition("/")[0].partition("/")[0]
+    match = _SUBJECT_FOLDER.fullmatch(folder) or _SUBJECT_IN_NAME.search(place.name)
+    return match[1] if match else None, None
 
 
 def catalogue(origin: object, files: Mapping[str, Source], reader: FileReader) -> Catalogue:
     """`files` maps paths relative to the dataset's folder to their sources."""
-    paths = _parts(files)
-    if not paths:
+    files = {path: source for path, source in files.items() if not _is_paperwork(path, source)}
+    located = [(source, *_locate(parts, source)) for parts, source in _parts(files).items()]
+    if not located:
         raise InputError(
             f"{origin}: no dataset is recognised here. Expected folders <class>/<clip>, a manifest CSV, UTD-MHAD, "
             "NW-UCLA, NTU RGB+D, a CTR-GCN .npz or a pyskl .pkl"
         )
-    located = []
-    for parts, source in paths.items():
-        folders, side, kind = list(parts[:-1]), None, ""
-        while len(folders) > 1 and (folders[0].lower() in SIDE_NAMES or _MODALITY_WORD.fullmatch(folders[0])):
-            outer = folders.pop(0)
-            side, kind = SIDE_NAMES.get(outer.lower(), side), f"{kind}/{outer}"
-        if folders[0].lower() in ("train", "test"):
-            raise InputError(f"{source}: is in no class folder; expected {folders[0]}/<class>/<clip>")
-        name = "/".join([*folders[1:], parts[-1].rpartition(".")[0]])
-        located.append((side, folders[0], name, source, modality_by_name(source, f"{kind}/{name}")))
-    unnamed = _unnamed_modalities([source for *_, source, modality in located if modality is None])
-
+    unnamed = _unnamed_modalities([source for source, _, modality in located if modality is None])
     clips: Clips = defaultdict(lambda: defaultdict(list))
-    for side, label, name, source, modality in located:
-        # The files of one clip differ only in the word that names their modality.
-        clip = re.sub(r"[-_ ./]*\0[-_ ./]*", "_", _MODALITY_WORD.sub("\0", name)).strip("_") or "clip"
-        clips[side, label, clip][modality or unnamed[source.suffix]].append(source)
+    for source, place, modality in located:
+        clips[place][modality or unnamed[source.suffix]].append(source)
     clips = _without_other_sensors(clips)
-    entries = [
-        Entry(
-            "/".join(filter(None, (side, label, clip))),
-            label,
-            tuple(sources),
-            functools.partial(reader.clip, sources),
-            subject=match[1] if (match := _SUBJECT.search(clip)) else None,
-            split=side,
-        )
-        for (side, label, clip), sources in clips.items()
-    ]
+    _check_classes(origin, clips)
+
+    entries = []
+    for place, sources in clips.items():
+        name = "/".join(filter(None, (place.side, place.subject_folder, place.label, place.name)))
+        read = functools.partial(reader.clip, sources)
+        entries.append(Entry(name, place.label, tuple(sources), read, *_provenance(place), place.side))
     entries, rule = describe_sides(origin, sorted(entries, key=lambda entry: natural_order(entry.name)), "folders")
-    used = {source for files in clips.values() for sources in files.values() for source in sources}
-    ignored = [path for path, source in files.items() if source not in used and not _PAPERWORK.fullmatch(source.stem)]
-    notes = (
-        [f"{len(ignored):,} files are not clips in class folders and were ignored, such as {ignored[0]}."]
-        if ignored
-        else []
-    )
+    used = {source for sources in clips.values() for source in itertools.chain(*sources.values())}
+    ignored = [path for path, source in files.items() if source not in used]
+    notes = [f"{len(ignored):,} files are not clips and were ignored, such as {path}." for path in ignored[:1]]
     return Catalogue("clips", entries, split_rule=rule, notes=notes)

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import math
 import os
 import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +16,12 @@ import numpy as np
 from fastfusion.data.catalogue import Catalogue, Entry
 from fastfusion.data.readers.clip_files import FileReader, modality_by_contents, modality_by_name
 from fastfusion.data.readers.sensor_table import SENSOR_WORD, sensor_rank
-from fastfusion.data.readers.sides import SIDE_NAMES, describe_sides
+from fastfusion.data.readers.sides import describe_sides, side_named
 from fastfusion.data.readers.spans import Span
 from fastfusion.data.readers.table import Table, read_table, words
 from fastfusion.data.recording import RawClip
 from fastfusion.data.sources import Source
+from fastfusion.data.splits import linked
 from fastfusion.errors import InputError
 
 _COLUMNS = {
@@ -85,7 +87,7 @@ class _Manifest:
         column, names, spellings = self.roles[role][0], list[str | None](), dict[str, str]()
         for row, text in enumerate(self.table.texts(column)):
             name = re.sub(r"^0*([0-9]+)([.,]0*)?$", r"\1", " ".join(unicodedata.normalize("NFC", text).split()))
-            if not name:
+            if not name or name.lower() in ("nan", "n/a", "#n/a", "null"):  # "none" may be a class
                 raise self.table.error(row, column, f"the {role} is missing")
             if role != "split" and spellings.setdefault(name.casefold(), name) != name:
                 raise self.table.error(row, column, f"{name!r} is also written {spellings[name.casefold()]!r}; use one")
@@ -93,9 +95,9 @@ class _Manifest:
         return names
 
     def side(self, row: int, name: str | None) -> str | None:
-        if name is not None and name.lower() not in SIDE_NAMES:
+        if name is not None and not side_named(name):
             raise self.table.error(row, self.roles["split"][0], f"{name!r} is not train, val or test")
-        return name and SIDE_NAMES[name.lower()]
+        return name and side_named(name)
 
     def files(self, row: int) -> Files:
         files: dict[str, list[Source]] = defaultdict(list)
@@ -171,6 +173,7 @@ def catalogue(source: Source, reader: FileReader, archived: Collection[Source] =
     rows_of_files: dict[Files, list[int]] = defaultdict(list)
     for row in rows:
         rows_of_files[files[row]].append(row)
+    leaders = linked(_ties(files, spans, recordings))
     entries = []
     # The spans of one recording are kept together, so that it is parsed once.
     for shared, group in rows_of_files.items():
@@ -184,7 +187,7 @@ def catalogue(source: Source, reader: FileReader, archived: Collection[Source] =
                     dict(shared).keys(),
                     functools.partial(_read, read_whole, shared, span),
                     subject=subjects[row],
-                    recording=recordings[row] or name,
+                    recording=f"line {manifest.table.lines[leaders[row]]}",
                     split=manifest.side(row, sides[row]),
                 )
             )
@@ -196,6 +199,27 @@ def catalogue(source: Source, reader: FileReader, archived: Collection[Source] =
     return Catalogue("clips", entries, split_rule=rule, dependencies=sorted(paths), notes=notes)
 
 
+def _ties(files: list[Files], spans: list[Span | None], recordings: list[str | None]) -> list[list[Hashable]]:
+    """For each row, keys that it shares with the rows of the same recording.
+
+    Those are the rows that use one of its files. A recording column overrides that, but not for spans that overlap.
+    """
+    ties: list[list[Hashable]] = [[recording] if recording else [] for recording in recordings]
+    real_path, users = functools.cache(lambda source: os.path.realpath(str(source))), defaultdict(list)
+    for row, (own, span) in enumerate(zip(files, spans, strict=True)):
+        extent = (span.start, span.end) if span and recordings[row] else (0, math.inf)
+        for _, sources in own:
+            for source in sources:
+                users[real_path(source)].append((*extent, row))
+    for file, extents in users.items():
+        reach, stretch = -math.inf, 0
+        for start, end, row in sorted(extents):
+            stretch += start >= reach
+            reach = max(reach, end)
+            ties[row].append((file, stretch))
+    return ties
+
+
 def _check_recordings(source: Source, entries: list[Entry]) -> None:
     """Different clips of one recording must be on one side. The same clip listed twice is reported as a copy."""
     first: Mapping[str | None, Entry] = {entry.recording: entry for entry in reversed(entries)}
@@ -204,5 +228,5 @@ def _check_recordings(source: Source, entries: list[Entry]) -> None:
         if entry.split != other.split and entry.name != other.name:
             raise InputError(
                 f"{source}: {other.name} is in {other.split} and {entry.name} in {entry.split}, but they are from one "
-                "recording, which would leak. If they are independent, give them different values in a recording column"
+                "recording, which would leak. Spans that do not overlap can be set apart by a recording column"
             )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import IO
@@ -16,6 +17,7 @@ from fastfusion.data.sources import Source, members
 from fastfusion.errors import InputError
 
 _FRAME_SHAPE = (2, 25, 3)
+_PROTOCOLS = {"xsub": "cs|csub|xsub", "xview": "cv|cview|xview", "xset": "cset|xset"}
 
 
 def _labels(source: Source) -> np.ndarray:
@@ -40,7 +42,20 @@ def _read(name: str, file: IO[bytes], clip: npy.Header, offset: int, _modalities
     return RawClip(skeleton_recording(name, frames[:length].reshape(length, *_FRAME_SHAPE).swapaxes(0, 1), "xyz"))
 
 
-def catalogue(path: Path, open_files: contextlib.ExitStack) -> Catalogue:
+def _check_split(path: Path, split: str) -> None:
+    """The file holds one split, which only its name identifies."""
+    size, protocol = ntu.benchmark_named(path, split, has_120="120" in path.stem).removeprefix("ntu").split("-")
+    named = [
+        name for name, pattern in _PROTOCOLS.items() if re.search(rf"(?<![a-z])({pattern})(?![a-z])", path.stem.lower())
+    ]
+    sizes = re.findall(r"ntu[-_]?(60|120)", path.stem.lower())
+    if (named and protocol not in named) or (sizes and size not in sizes):
+        raise InputError(f"{path}: its name says that it holds another split than {split}")
+
+
+def catalogue(path: Path, split: str | None, open_files: contextlib.ExitStack) -> Catalogue:
+    if split is not None:
+        _check_split(path, split)
     arrays = {source.stem: source for source in members([path])}
     if lacking := [name for name in ("x_train", "y_train", "x_test", "y_test") if name not in arrays]:
         raise InputError(f"{path}: has no {', '.join(lacking)}, so it is not a CTR-GCN file")

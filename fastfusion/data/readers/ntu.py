@@ -11,9 +11,10 @@ from fastfusion.data.clip_format import ClipFormat
 from fastfusion.data.limits import MAX_FRAMES
 from fastfusion.data.recording import RawClip, Recording
 from fastfusion.data.sources import Source, Video, blaming
+from fastfusion.errors import InputError
 from fastfusion.layouts import NTU25
 
-NAME = re.compile(r"S([0-9]{3})C([0-9]{3})P([0-9]{3})R[0-9]{3}A(?P<action>[0-9]{3})", re.IGNORECASE)
+NAME = re.compile(r"S([0-9]{3})C([0-9]{3})P([0-9]{3})R[0-9]{3}A[0-9]{3}", re.IGNORECASE)
 PATTERN = re.compile(NAME.pattern + r"(\.skeleton|_rgb\.avi|_rgb\.mp4)", re.IGNORECASE)
 FORMAT = ClipFormat(NTU25, persons=2)
 LAST_SETUP_OF_60 = 17
@@ -44,6 +45,11 @@ def read_skeleton(source: Source) -> Recording:
         return Recording(str(source), _native.parse_ntu(source.read_bytes(), MAX_FRAMES), "xyz")
 
 
+def provenance(name: str) -> tuple[str, str] | None:
+    """The subject and the recording of a clip whose name starts as this benchmark's do. Three cameras saw each."""
+    return (str(int(name[9:12])), (name[:4] + name[8:20]).upper()) if NAME.match(name) else None
+
+
 def lists_beside(path: Path) -> list[Path]:
     """The authors' lists of unusable clips, in the folder that holds the data."""
     return sorted(file for file in path.parent.glob("*.[tT][xX][tT]") if _MISSING_LIST.fullmatch(file.name))
@@ -56,7 +62,7 @@ def _read(skeleton: Source | None, video: Source | None, modalities: Collection[
     )
 
 
-def _benchmark(origin: object, split: str | None, has_120: bool) -> str:
+def benchmark_named(origin: object, split: str | None, has_120: bool) -> str:
     short = {"xsub": "ntu120-xsub" if has_120 else "ntu60-xsub", "xview": "ntu60-xview", "xset": "ntu120-xset"}
     chosen = choose_split(origin, split, [*short, *_COUNTS])
     return short.get(chosen, chosen)
@@ -67,9 +73,10 @@ def catalogue(origin: Path, sources: list[Source], split: str | None) -> Catalog
     videos: dict[str, Source] = {}
     for source in sources:
         if match := PATTERN.fullmatch(source.name):
-            (skeletons if match[5].lower() == ".skeleton" else videos).setdefault(match[0][:20].upper(), source)
+            (skeletons if match[4].lower() == ".skeleton" else videos).setdefault(match[0][:20].upper(), source)
     names = sorted(skeletons.keys() | videos.keys())
-    benchmark = _benchmark(origin, split, has_120=int(names[-1][1:4]) > LAST_SETUP_OF_60)
+    benchmark = benchmark_named(origin, split, has_120=int(names[-1][1:4]) > LAST_SETUP_OF_60)
+    halves = {int(name[1:4]) > LAST_SETUP_OF_60 for name in names}
     size, protocol = benchmark.removeprefix("ntu").split("-")
 
     lists = [source for _, source in matching(sources, _MISSING_LIST)] + list(map(Source, lists_beside(origin)))
@@ -80,6 +87,7 @@ def catalogue(origin: Path, sources: list[Source], split: str | None) -> Catalog
         if name in unusable or (size == "60" and setup > LAST_SETUP_OF_60):
             continue
         trains = {"xsub": performer in _TRAINING_PERFORMERS, "xview": camera != 1, "xset": setup % 2 == 0}[protocol]
+        subject, recording = provenance(name) or (None, None)
         skeleton, video = skeletons.get(name), videos.get(name)
         entries.append(
             Entry(
@@ -87,11 +95,13 @@ def catalogue(origin: Path, sources: list[Source], split: str | None) -> Catalog
                 name[16:],
                 ("skeleton",) * bool(skeleton) + ("rgb",) * bool(video),
                 functools.partial(_read, skeleton, video),
-                subject=str(performer),
-                recording=name[:4] + name[8:],  # three cameras saw each performance
+                subject,
+                recording,
                 split="train" if trains else "test",
             )
         )
+    if not entries:
+        raise InputError(f"{origin}: has no clips of {benchmark}; NTU RGB+D 60 is setups 1 to {LAST_SETUP_OF_60}")
     if lists:
         note = f"{len(unusable.intersection(names)):,} clips in the authors' lists of missing skeletons were left out."
     else:
@@ -104,5 +114,6 @@ def catalogue(origin: Path, sources: list[Source], split: str | None) -> Catalog
         skips_empty=True,
         parallel=True,
         expected_counts=_COUNTS[benchmark],
-        notes=[note],
+        notes=[note]
+        + ["NTU RGB+D 120 needs both zip files, and only one is here."] * (size == "120" and len(halves) < 2),
     )

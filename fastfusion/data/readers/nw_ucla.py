@@ -26,7 +26,7 @@ _ACTIONS = {
     "11": "throw",
     "12": "carry",
 }
-PATTERN = re.compile(rf"a(?P<action>{'|'.join(_ACTIONS)})_s([0-9]{{2}})_e[0-9]{{2}}_v0([123])\.json", re.IGNORECASE)
+PATTERN = re.compile(rf"a({'|'.join(_ACTIONS)})_s[0-9]{{2}}_e[0-9]{{2}}_v0([123])\.json", re.IGNORECASE)
 
 
 def read_skeleton(source: Source) -> Recording:
@@ -37,6 +37,12 @@ def read_skeleton(source: Source) -> Recording:
         return skeleton_recording(str(source), np.array(clip["skeletons"], np.float64))
 
 
+def provenance(name: str) -> tuple[str, str] | None:
+    """The subject and the recording of a clip whose name starts as this benchmark's do. Three cameras saw each."""
+    match = re.match(r"(a[0-9]{2}_s([0-9]{2})_e[0-9]{2})_v0", name.lower())
+    return (str(int(match[2])), match[1]) if match else None
+
+
 def _read(source: Source, _modalities: Collection[str]) -> RawClip:
     return RawClip(read_skeleton(source))
 
@@ -44,17 +50,10 @@ def _read(source: Source, _modalities: Collection[str]) -> RawClip:
 def catalogue(origin: object, sources: list[Source], split: str | None) -> Catalogue:
     choose_split(origin, split, ["xview"])
     clips = {source.stem.lower(): (match, source) for match, source in matching(reversed(sources), PATTERN)}
-    entries = [
-        Entry(
-            name,
-            _ACTIONS[match["action"]],
-            ("skeleton",),
-            functools.partial(_read, source),
-            subject=str(int(match[2])),
-            recording=name.rpartition("_")[0],  # three cameras saw each episode
-            split="test" if match[3] == "3" else "train",
-        )
-        for name, (match, source) in sorted(clips.items())
-    ]
+    entries = []
+    for name, (match, source) in sorted(clips.items()):
+        subject, recording = provenance(name) or (None, None)
+        read, side = functools.partial(_read, source), "test" if match[2] == "3" else "train"
+        entries.append(Entry(name, _ACTIONS[match[1]], ("skeleton",), read, subject, recording, side))
     rule = "Views 1 and 2 train; view 3 tests."
     return Catalogue("nw-ucla", entries, _ACTIONS.values(), rule, ClipFormat(KINECT20), expected_counts=(1020, 464))

@@ -39,7 +39,7 @@ def _sides(path: Path, lists: Any, asked: str | None) -> tuple[dict[str, str], s
             benchmarks[_SIDE.sub("", key, count=1) or "default"][match[1]] = key
     if not benchmarks:
         raise InputError(f"{path}: split must map names such as xsub_train and xsub_val to lists of clips")
-    name = choose_split(path, asked and re.sub(r"^ntu(60|120)-", "", asked), benchmarks)
+    name = choose_split(path, asked and (_SIDE.sub("", re.sub(r"^ntu(60|120)-", "", asked)) or "default"), benchmarks)
     keys = benchmarks[name]
     if "test" not in keys and "val" in keys:
         keys["test"] = keys.pop("val")
@@ -54,7 +54,7 @@ def _sides(path: Path, lists: Any, asked: str | None) -> tuple[dict[str, str], s
                 raise InputError(f"{path}: the clip {clip} is in both {keys[sides[str(clip)]]} and {key}")
     rule = "From the file: " + ", ".join(f"{key} is the {side} split" for side, key in keys.items()) + "."
     if others := [other for other in benchmarks if other != name]:
-        rule += f" data.split can choose {' or '.join(others)} instead."
+        rule += f" The file's other splits are chosen by {', '.join(f'data.split={other}' for other in others)}."
     return sides, rule
 
 
@@ -71,30 +71,38 @@ def catalogue(path: Path, split: str | None) -> Catalogue:
     else:
         choose_split(path, split, ())
 
-    entries = []
+    entries, names = [], set()
     for number, annotation in enumerate(annotations):
         name, label = annotation.get("frame_dir", annotation.get("filename", number)), annotation.get("label")
         if not isinstance(name, str | int) or type(label) not in (int, str) or (type(label) is int and label < 0):
             raise InputError(f"{path}: annotation {number} needs a name in frame_dir, and one class in label")
-        name = str(name)
+        names.add(name := str(name))
         in_ntu = ntu.NAME.match(name)
         beyond_60 = in_ntu and (split or "").startswith("ntu60-") and int(in_ntu[1]) > ntu.LAST_SETUP_OF_60
         if beyond_60 or (sides is not None and name not in sides):
             continue
+        subject, recording = ntu.provenance(name) or (None, None)
         entries.append(
             Entry(
                 name,
                 f"A{label + 1:03}" if in_ntu and isinstance(label, int) else str(label),
                 ("skeleton",),
                 functools.partial(_read, f"{path}[{name}]", annotation),
-                subject=str(int(in_ntu[3])) if in_ntu else None,
-                recording=name[:4] + name[8:] if in_ntu else None,
+                subject,
+                recording,
                 split=(sides and sides[name]) or None,
             )
         )
+    unknown = [name for name in sides or () if name not in names]
+    if sides is not None and (lost := set(sides.values()) - {e.split for e in entries}):
+        example = next((name for name in unknown if sides[name] in lost), "any")
+        raise InputError(f"{path}: no clip of the {min(lost)} split has an annotation; no frame_dir is {example!r}")
+    notes = [f"{len(unknown):,} clips of the split have no annotation, such as {name}." for name in unknown[:1]]
+    if unused := len(annotations) - len(entries):
+        notes.append(f"{unused:,} annotations are not in this split.")
     first = unwrapped(annotations[0].get("keypoint"))
     is_ntu_3d = (
         isinstance(first, np.ndarray) and first.shape[-2:] == (25, 3) and all(entry.subject for entry in entries)
     )
     clip_format = ntu.FORMAT if is_ntu_3d else None
-    return Catalogue("pickle", entries, split_rule=rule, format=clip_format, persons=2, skips_empty=True)
+    return Catalogue("pickle", entries, split_rule=rule, format=clip_format, persons=2, skips_empty=True, notes=notes)

@@ -1,12 +1,13 @@
 """Inertial data in tables, from one file or from a file for each sensor, resampled by time where there is one."""
 
+import itertools
 import re
 from dataclasses import dataclass
 
 import numpy as np
 
 from fastfusion.data.limits import check_shape
-from fastfusion.data.readers.columns import counts_up, seconds, sort_columns
+from fastfusion.data.readers.columns import Columns, counts_up, seconds, sort_columns
 from fastfusion.data.readers.table import Table, words
 from fastfusion.data.recording import Recording, inertial_recording
 from fastfusion.errors import InputError
@@ -19,6 +20,8 @@ _SENSORS = (
 )
 SENSOR_WORD = re.compile("|".join(_SENSORS), re.IGNORECASE)
 _SENSOR_NAMES = ("acc", "gyro", "mag")
+_MOST_SENSORS = 8
+_LONGEST_STEP_BACK, _SHORTEST_PAUSE = 0.5, 0.25  # seconds
 _INITIALS = {"a": 0, "g": 1, "w": 1, "m": 2}
 
 
@@ -53,8 +56,20 @@ def _channel_names(columns: list[str], file_name: str) -> tuple[str, ...]:
     return tuple(standard if len(set(standard)) == len(columns) else (" ".join(words(column)) for column in columns))
 
 
-def read_signal(table: Table, file_name: str) -> Signal:
+def read_signals(table: Table, file_name: str) -> list[Signal]:
+    """One signal, or one for each sensor if their rows are mixed and a column tells them apart."""
     columns = sort_columns(table)
+    for column in range(table.width) if table.header else ():
+        if column == columns.roles.get("sensor") or (column not in columns.features and table.holds_words(column)):
+            kinds = table.texts(column)
+            takes_turns = 4 * sum(a != b for a, b in itertools.pairwise(kinds)) > len(kinds) and all(kinds)
+            if 1 < len(set(kinds)) <= _MOST_SENSORS and (takes_turns or column == columns.roles.get("sensor")):
+                in_order = sorted(set(kinds), key=lambda kind: (sensor_rank(kind), kind))
+                return [_read_signal(table.where([k == kind for k in kinds]), columns, kind) for kind in in_order]
+    return [_read_signal(table, columns, file_name)]
+
+
+def _read_signal(table: Table, columns: Columns, file_name: str) -> Signal:
     features, time = columns.features, columns.roles.get("time")
     header = table.header if table.header and not all(table.header[column].isdecimal() for column in features) else None
     if header is None and time is None:
@@ -63,6 +78,9 @@ def read_signal(table: Table, file_name: str) -> Signal:
         raise InputError(f"{table.origin}: has no columns of sensor values")
     names = [header[column] for column in features] if header else ["x", "y", "z"] * (len(features) == 3)
     times = None if time is None else seconds(table, time)
+    if times is not None and time is not None:
+        for row in np.flatnonzero(np.diff(times) < -_LONGEST_STEP_BACK)[:1]:
+            raise table.error(row + 1, time, "the clock jumps back; did it restart?")
     return Signal(table.origin, table.numbers(features), times, table.has_empty_rows, _channel_names(names, file_name))
 
 
@@ -85,7 +103,7 @@ def _without_counters(table: Table, columns: list[int]) -> tuple[list[int], int 
 
 def combine(signals: list[Signal], rate: float) -> Recording:
     """Sets signals side by side: on one grid of `rate` Hz over the time that they share, or else row by row."""
-    origin = " and ".join(signal.origin for signal in signals)
+    origin = " and ".join(dict.fromkeys(signal.origin for signal in signals))
     names = sum((signal.names for signal in signals), ())
     if len(set(names)) != sum(signal.values.shape[1] for signal in signals):
         names = ()
@@ -103,9 +121,7 @@ def combine(signals: list[Signal], rate: float) -> Recording:
     grid = np.arange(count) / rate
     values = inertial_recording(origin, np.hstack([_resample(signal, start, grid, rate) for signal in signals])).values
     rows = np.interp(grid, clocks[0] - start, np.arange(len(clocks[0])))
-    return Recording(
-        origin, values, times=grid + (start - clocks[0][0]), frame_numbers=np.round(rows, 3), sensors=names
-    )
+    return Recording(origin, values, times=grid + start, frame_numbers=np.round(rows, 3), sensors=names)
 
 
 def _resample(signal: Signal, start: float, grid: np.ndarray, rate: float) -> np.ndarray:
@@ -123,6 +139,12 @@ def _resample(signal: Signal, start: float, grid: np.ndarray, rate: float) -> np
             raise InputError(f"{signal.origin}: most rows repeat a time, so the clock is too coarse to resample by")
         means = np.bincount(moment, values[known]) / np.bincount(moment)
         # Averaging first keeps vibration above half the new rate from folding into the signal.
-        ratio = len(times) / max((times[-1] - times[0]) * rate, 1)
-        channels.append(np.interp(grid, times, uniform_filter1d(means, 1 + 2 * int(ratio / 2), mode="nearest")))
+        steps = np.diff(times, append=times[-1])
+        usual_step = float(np.median(steps[:-1])) if len(times) > 1 else 1.0
+        width = 1 + 2 * min(int(0.5 / (usual_step * rate) + 1e-6), len(times))
+        channels.append(np.interp(grid, times, uniform_filter1d(means, width, mode="nearest")))
+        # Samples within a pause are missing, so that they are counted.
+        before = np.maximum(np.searchsorted(times, grid + 1e-6) - 1, 0)
+        paused = steps[before] > max(10 * usual_step, _SHORTEST_PAUSE)
+        channels[-1][paused & (grid - times[before] > 0.5 / rate)] = np.nan
     return np.stack(channels, 1)

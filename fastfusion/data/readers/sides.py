@@ -1,15 +1,20 @@
 """A split that users give themselves, in folder names or in a manifest's column."""
 
 import dataclasses
+import re
 
 from fastfusion.data.catalogue import Entry
 from fastfusion.errors import InputError
 
-SIDE_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+_SIDE = re.compile(
+    r"(?:(train)(?:ing)?|(test)(?:ing)?|val(?:id|idation)?|dev)(?:[-_ ]?(?:data|set|split|clips))?", re.IGNORECASE
+)
+
+
+def side_named(name: str) -> str | None:
+    """Which of "train", "val" and "test" a folder's name or a cell means, if any."""
+    match = _SIDE.fullmatch(name.strip())
+    return (match[1] or match[2] or "val").lower() if match else None
 
 
 def describe_sides(origin: object, entries: list[Entry], given_by: str) -> tuple[list[Entry], str | None]:

@@ -51,6 +51,10 @@ class Table:
     def texts(self, column: int) -> list[str]:
         return [row[column].strip() for row in self.rows]
 
+    def where(self, chosen: Sequence[bool]) -> "Table":
+        rows, lines = list(itertools.compress(self.rows, chosen)), list(itertools.compress(self.lines, chosen))
+        return Table(self.origin, self.header, rows, lines, self.has_empty_rows)
+
     def holds_words(self, column: int) -> bool:
         """Whether a column has remarks, and nothing that might be a measurement."""
         cells = (text for row in self.rows if (text := row[column].strip()).lower() not in _NO_VALUE)
@@ -92,7 +96,7 @@ class Table:
 def words(name: str) -> list[str]:
     """A column's or file's name as lower-case words and numbers: "leftWrist_X (px)" gives left, wrist, x."""
     name = re.sub(r"\(.*?\)|\[[^0-9].*?\]", " ", name[:200])
-    return re.findall(r"[^\W\d_]+|[0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return re.findall(r"[^\W\d_]+|[0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower())
 
 
 def _delimiter(text: str) -> str:

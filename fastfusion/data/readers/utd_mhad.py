@@ -16,7 +16,7 @@ from fastfusion.errors import InputError
 from fastfusion.layouts import KINECT20
 
 PATTERN = re.compile(
-    r"a(?P<action>[1-9]|1[0-9]|2[0-7])_s([1-8])_t([0-9])_(skeleton\.mat|inertial\.mat|color\.(?:avi|mp4))",
+    r"a([1-9]|1[0-9]|2[0-7])_s([1-8])_t([0-9])_(skeleton\.mat|inertial\.mat|color\.(?:avi|mp4))",
     re.IGNORECASE,
 )
 # fmt: off
@@ -44,6 +44,12 @@ def read_skeleton(source: Source) -> Recording:
 
 def read_inertial(source: Source) -> Recording:
     return inertial_recording(str(source), read_variable(source, "d_iner"))
+
+
+def provenance(name: str) -> tuple[str, str] | None:
+    """The subject and the recording of a clip whose name starts as this benchmark's do."""
+    match = re.match(r"a[0-9]+_s([0-9]+)_t[0-9]+", name.lower())
+    return (match[1], match[0]) if match else None
 
 
 def _read(files: dict[str, Source], modalities: Collection[str]) -> RawClip:

@@ -1,4 +1,5 @@
 import io
+import itertools
 import shutil
 import tarfile
 import unicodedata
@@ -8,12 +9,12 @@ import pytest
 
 from fastfusion import data, layouts
 from fastfusion.errors import InputError
-from tests.data.files import class_folders, csv_text, person, same_clips, write
+from tests.data.files import class_folders, column_names, csv_text, person, same_clips, write
 
 SENSOR = np.random.default_rng(0).normal(size=(12, 3)).round(2)
 
 
-@pytest.mark.parametrize("layout", layouts.BUILT_IN.values(), ids=layouts.BUILT_IN)
+@pytest.mark.parametrize("layout", layouts.BY_JOINT_COUNT.values(), ids=layouts.BY_JOINT_COUNT)
 def test_classes_layout_and_channels_come_from_the_data(tmp_path, layout):
     class_folders(tmp_path, classes=("10", "2"), layout=layout, channels="xyz")
     write(tmp_path / "2" / "pair.npy", np.stack([person(seed, 1, layout, "xyz") for seed in (1, 2)]))
@@ -74,6 +75,7 @@ def test_a_phones_other_sensors_are_not_clips(tmp_path):
     for label in ("run", "walk"):
         for sensor in ("Accelerometer", "AccelerometerUncalibrated", "Gravity", "Metadata"):
             write(tmp_path / label / "monday" / f"{sensor}.csv", csv_text(SENSOR, ["x", "y", "z"]))
+        write(tmp_path / label / "monday" / "meta" / "device.csv", "property,value\nversion,1\n")
     dataset = data.load(tmp_path)
     assert dataset.names == ["run/monday", "walk/monday"] and any("4 files" in note for note in dataset.notes)
 
@@ -89,7 +91,7 @@ def test_unnamed_files_are_told_apart_by_their_contents(tmp_path):
     )
 
 
-@pytest.mark.parametrize("held_out", ["Test", "val"])
+@pytest.mark.parametrize("held_out", ["Test", "val", "test_data"])
 def test_split_folders(tmp_path, held_out):
     class_folders(tmp_path / "train", clips=2)
     class_folders(tmp_path / held_out, clips=1)
@@ -111,7 +113,7 @@ def test_every_damaged_file_is_listed_and_skipping_is_a_choice(tmp_path):
         "empty.npy": (b"", "not a readable .npy"),
         "cut.npy": (npy_header((9, 17, 2)) + b"1234", "the file is cut short"),
         "huge.npy": (npy_header((10**10, 17, 2)), "1,296,997 MiB is over the limit"),
-        "crowd.npy": (np.ones((65, 1, 17, 2)), "65 bodies are over the limit"),
+        "crowd.npy": (np.ones((65, 9, 17, 2)), "65 bodies are over the limit"),
         "objects.npy": (np.array([print]), "holds object"),
         "nobody.npy": (np.full((3, 17, 2), np.nan), "no body"),
         "no frames.npy": (np.ones((0, 17, 2)), "no body"),
@@ -122,7 +124,9 @@ def test_every_damaged_file_is_listed_and_skipping_is_a_choice(tmp_path):
         write(tmp_path / "sit" / name, content)
     with pytest.raises(InputError, match=r"^10 damaged files") as refusal:
         data.load(tmp_path, modalities=["skeleton"])
-    assert [name for name, (_, cause) in damaged.items() if f"{name}: {cause}" not in str(refusal.value)] == []
+    listed = [part.partition(".npy: ") for part in str(refusal.value).split(" | ")]
+    for name, (_, cause) in damaged.items():
+        assert any(name in files + suffix and stated.startswith(cause) for files, suffix, stated in listed), name
     skipped = data.load(tmp_path, skip_damaged=True)
     assert same_clips(skipped, clean) and skipped.anomalies == {"damaged_files": 10}
 
@@ -176,3 +180,56 @@ def test_a_custom_layout_reads_real_ui_prmd(tmp_path, real_data):
     assert np.percentile(dataset.skeleton.frames, [0, 50, 100]).tolist() == [39, 69.5, 160]
     assert len(set(dataset.subjects[dataset.splits["test"]])) == 2
     assert data.SkeletonSampler(dataset, data.Sampling(stream="bone"))([0]).shape == (1, 3, 48, 22, 1)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["subject{s}/{c}/1.npy", "P0{s}/{c}/1.npy", "{c}/user_{s}/1.npy", "{c}/subject{s} a.npy"]
+)
+def test_subjects_in_paths(tmp_path, pattern):
+    for subject, label in itertools.product(range(1, 6), ("kick", "wave")):
+        write(tmp_path / pattern.format(s=subject, c=label), person(subject * len(pattern) + ord(label[0])))
+    dataset = data.load(tmp_path)
+    assert dataset.classes == ("kick", "wave") and sorted(set(dataset.subjects)) == list("12345")
+
+
+@pytest.mark.parametrize(
+    ("paths", "message"),
+    [
+        (["anna/kick/1", "anna/wave/1", "ben/wave/1"], "either level could be the classes"),
+        (["train/wave/1", "test/Wave/1"], "also written"),
+        (["subject1/kick", "subject2/kick"], "in no class folder"),
+    ],
+)
+def test_doubtful_folders_are_refused(tmp_path, paths, message):
+    for path in paths:
+        write(tmp_path / f"{path}.npy", person())
+    with pytest.raises(InputError, match=message):
+        data.load(tmp_path)
+
+
+def test_odd_names_lose_no_clip(tmp_path):
+    write(tmp_path / "wave" / "note.npy", person())
+    write(tmp_path / "kick " / "kinect_sensor_1.csv", csv_text(person(1), column_names()))
+    (tmp_path / "jump").mkdir()
+    dataset = data.load(tmp_path)
+    assert (dataset.classes, dataset.modalities) == (("kick", "wave"), ("skeleton",)) and "jump" in dataset.notes[-1]
+
+
+def test_a_table_of_predictions_is_not_taken_for_the_manifest(tmp_path):
+    write(class_folders(tmp_path) / "predictions.csv", "file,label\nsit/clip0.npy,wave\n")
+    with pytest.raises(InputError, match=r"predictions\.csv, which disagrees"):
+        data.load(tmp_path)
+    (tmp_path / "predictions.csv").rename(tmp_path / "manifest.csv")
+    assert "The clips are those in manifest.csv; it does not list 9 other files." in data.load(tmp_path).notes
+
+
+def test_a_padded_copy_is_a_copy(tmp_path):
+    write(tmp_path / "train/a/1.npy", person())
+    write(tmp_path / "test/a/1.npy", np.pad(person()[None], [(0, 1), (0, 4), (0, 0), (0, 0)]))
+    assert len(data.load(tmp_path).duplicated_test_clips()) == 1
+
+
+def test_a_cause_that_all_files_share_is_stated_once(tmp_path):
+    with pytest.raises(InputError, match="none of the 22 files") as refusal:
+        data.load(class_folders(tmp_path, clips=11), layout="ntu25")
+    assert str(refusal.value).count(".npy") == 1

@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 import unicodedata
 
@@ -70,10 +71,11 @@ def test_a_given_split_is_kept(folder):
         (CLEAN.replace("sit,", ",", 1), "line 2, column label: the label is missing"),
         (CLEAN.replace("wave,", "Wave,", 1), "'wave' is also written 'Wave'"),
         (CLEAN.replace(",3\n", ",\n", 1), "line 4, column subject: the subject is missing"),
+        (CLEAN.replace(",3\n", ",NaN\n", 1), "the subject is missing"),
         (CLEAN.replace("subject", "split"), "'1' is not train, val or test"),
         (CLEAN.replace("subject", "start"), "needs an end column"),
         (CLEAN.replace("clips/sit é0.npy", ""), "line 2 names no file"),
-        (CLEAN.replace("é4", "é9"), r"2 damaged files.*sit é9\.npy: No such file.*wave é9\.npy: No such file"),
+        (CLEAN.replace("é4", "é9"), r"2 damaged files.*sit é9\.npy, .*wave é9\.npy: No such file"),
         (CLEAN + CLEAN, "line 12, column label: the header is repeated"),
     ],
     ids=lambda value: "" if "\n" in value else None,
@@ -141,3 +143,52 @@ def test_a_recording_stays_on_one_side(sessions, seed):
 def test_doubtful_spans_are_refused(sessions, rows, message):
     with pytest.raises(InputError, match=message):
         load(sessions, f"label,skeleton,start,end,split\n{rows}\n")
+
+
+@pytest.mark.parametrize(
+    ("rows", "leaks"),
+    [
+        ("a,0.npy,,0,50,train,x\nb,0.npy,,10,60,test,y", True),
+        ("a,0.npy,,0,50,train,\nb,link.npy,,50,60,test,", True),
+        ("a,0.npy,0_acc.csv,,,train,\nb,1.npy,0_acc.csv,,,test,", True),
+        ("a,0.npy,,,,train,x\nb,1.npy,,,,test,x", True),
+        ("a,0.npy,,0,50,train,x\nb,0.npy,,50,60,test,y", False),
+    ],
+)
+def test_rows_are_tied_by_every_file_and_by_overlap(sessions, rows, leaks):
+    (sessions / "link.npy").symlink_to("0.npy")
+    with pytest.raises(InputError, match="would leak") if leaks else contextlib.nullcontext():
+        assert load(sessions, f"label,skeleton,inertial,start,end,split,recording\n{rows}\n").split_given
+
+
+def test_copies_in_any_modality_and_shared_subjects_are_reported(sessions):
+    rows = "a,0.npy,0_acc.csv,ann,train\na,1.npy,1_acc.csv,ann,test\na,2.npy,,bob,test\n"  # the sensor files are equal
+    dataset = load(sessions, f"label,skeleton,inertial,subject,split\n{rows}")
+    assert dataset.duplicated_test_clips().tolist() == [1] and "1 subjects have clips in both" in dataset.notes[-1]
+    assert (dataset.modality_digests() != 0).tolist() == [[1, 1, 0], [1, 1, 0], [1, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("pose_start", "sensor_start", "span", "first_frame", "first_sample", "video_start"),
+    [
+        pytest.param(3, 0, "time,5,6", 20, 250, 50 / 130, id="nobody is seen for three seconds"),
+        pytest.param(1.7e9, 1.7e9 - 10, "time,5,6", 50, 750, 0.5, id="one wall clock"),
+        pytest.param(1.7e9, 1.7e9 - 10, "frame,50,60", 50, 750, 0.5, id="one wall clock, in frames"),
+        pytest.param(1.7e9, 1.7e9 - 10, "time,1700000005,1700000006", 50, 750, 0.5, id="spans by the wall clock"),
+        pytest.param(0, 1.7e9, "time,5,6", 50, 250, 0.5, id="two clocks"),
+    ],
+)
+def test_spans_follow_the_files_clocks(
+    sessions, pose_start, sensor_start, span, first_frame, first_sample, video_start
+):
+    poses = person(0, 100)
+    write(
+        sessions / "p.csv",
+        csv_text(np.c_[pose_start + np.arange(100) / 10, poses.reshape(100, -1)], ["time", *column_names()]),
+    )
+    write(sessions / "i.csv", csv_text(np.c_[sensor_start + np.arange(1000) / 50, np.arange(1000)], ["time", "x"]))
+    unit, bounds = span.split(",", 1)
+    dataset = load(sessions, f"label,skeleton,inertial,rgb,start_{unit},end_{unit}\na,p.csv,i.csv,0.mp4,{bounds}\n")
+    assert np.array_equal(dataset.skeleton[0], data.read_clips([poses[first_frame : first_frame + 10]]).skeleton[0])
+    np.testing.assert_allclose(dataset.inertial[0].ravel(), first_sample + np.arange(50), atol=1e-3)
+    assert dataset.videos[0].start == pytest.approx(video_start)

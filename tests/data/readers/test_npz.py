@@ -73,3 +73,11 @@ def test_a_failed_checksum_cannot_be_skipped(tmp_path):
     (tmp_path / "a.npz").write_bytes(content)
     with pytest.raises(InputError, match="CRC"):
         data.load(tmp_path / "a.npz", skip_damaged=True)
+
+
+def test_a_split_that_the_files_name_contradicts_is_refused(tmp_path):
+    np.savez(tmp_path / "NTU60_CV.npz", **arrays())
+    assert len(data.load(tmp_path, split="ntu60-xview")) == 4
+    for split in ("ntu60-xsub", "ntu120-xset", "bogus"):
+        with pytest.raises(InputError, match=split):
+            data.load(tmp_path, split=split)

@@ -210,3 +210,23 @@ def test_the_authors_own_lists_are_understood(folder, real_data):
         write(folder / file.name, file.read_bytes())
     write(folder / "S001C002P005R002A008.skeleton", "damaged")
     assert len(data.load(folder)) == 12
+
+
+def test_a_users_own_classes_and_split_are_kept(folder, tmp_path_factory):
+    by_class, by_side = tmp_path_factory.mktemp("classes"), tmp_path_factory.mktemp("sides")
+    for file in folder.iterdir():
+        write(by_class / ("fall" if "S001C001" in file.name else "no_fall") / file.name, file.read_bytes())
+        write(by_side / ("test" if "S002" in file.name else "train") / file.name, file.read_bytes())
+    write(by_side / "train" / "S001C001P001R001A009 (1).skeleton", "")
+    classes, sides = data.load(by_class), data.load(by_side)
+    assert (classes.classes, set(classes.subjects), len(set(classes.recordings))) == (
+        ("fall", "no_fall"),
+        {"1", "3"},
+        6,
+    )
+    assert {sides.names[clip][:4] for clip in sides.splits["test"]} == {"S002"} and "irregular names" in sides.notes[-1]
+
+
+def test_options_that_cannot_fit_are_refused_before_parsing(folder):
+    with pytest.raises(InputError, match=r"check data\.layout and data\.channels"):
+        data.load(folder, channels="xyc")

@@ -13,6 +13,7 @@ PLAIN, NAMED = csv_text(ROWS), csv_text(ROWS, NAMES)
 BY_JOINT_NAME = pd.DataFrame(
     ROWS, columns=column_names(layouts.COCO17.joint_names, ("x", "y", "score"), "{joint}_{channel}")
 )
+MEDIAPIPE = person(0, 9, layouts.MEDIAPIPE33, "xyz").reshape(9, -1) / 640
 FORMS = {
     "no header": PLAIN,
     "header": NAMED,
@@ -44,6 +45,12 @@ FORMS = {
     "frames out of order": csv_text([[10 * n, *row] for n, row in enumerate(ROWS)][::-1], ["frame", *NAMES]),
     "columns sorted as text": pd.DataFrame(ROWS, columns=NAMES).sort_index(axis=1).to_csv(index=False),
     "joint names in alphabetical order": BY_JOINT_NAME.sort_index(axis=1).to_csv(index=False),
+    "short joint names, right side first": BY_JOINT_NAME.iloc[:, ::-1]
+    .rename(columns=lambda name: "kp_" + name.replace("left", "L").replace("right", "R"))
+    .to_csv(index=False),
+    "a detector's box": csv_text(
+        [[1, 2, 3, 4, 0.9, *row] for row in ROWS], ["x1", "y1", "x2", "y2", "conf", *(f"kp_{name}" for name in NAMES)]
+    ),
     "a row for each joint": csv_text(
         [[t, v, *CLIP[t, v]] for v in reversed(range(17)) for t in range(9)], ["frame", "keypoint", "x", "y", "score"]
     ),
@@ -78,12 +85,20 @@ def test_an_index_is_not_mistaken_for_another_layouts_column(tmp_path):
         ("oops" + PLAIN, "line 1, column 1: 'oops.*' is not a number"),
         (csv_text([["1,234"] * 34], delimiter=";"), "decimals or thousands"),
         (csv_text([row[:-5] for row in ROWS]), "46 columns of coordinates do not fit"),
-        (csv_text(np.random.default_rng(0).normal(size=(3, 66))), "33 joints in 2D or 22 in 3D"),
+        (csv_text(np.random.default_rng(0).normal(size=(3, 66))), "33 joints of 2 channels or 22 joints of 3"),
         (NAMED.replace("y3,", "x3,"), "x3 repeats x3"),
         (NAMED.replace("y3,", "why,"), "x3 has no matching y"),
         (NAMED.replace("conf", "third"), "depth or confidence"),
         (csv_text([[0, *row] for row in ROWS], ["frame", *NAMES]), "frame 0 has more than one row.*track_id"),
         (csv_text([[n * n * 10**7 + n, *row] for n, row in enumerate(ROWS)], ["frame", *NAMES]), "over the limit"),
+        (csv_text([[n, *ROWS[0]] for n in (0, 1, 90_000)], ["frame", *NAMES]), "is one mistyped"),
+        (csv_text(np.c_[np.arange(9) / 30, MEDIAPIPE]), "25 joints of 4 channels or 33 joints of 3"),
+        (csv_text(np.c_[120 + np.arange(4), MEDIAPIPE[:4]]), "25 joints of 4 channels or 33 joints of 3"),
+        (csv_text(np.c_[MEDIAPIPE, np.full(9, 2)]), "could hold"),
+        (
+            csv_text(person(), column_names([f"hip{'x' * n}" for n in range(17)], pattern="{joint}_{channel}")),
+            "data.layout",
+        ),
         (
             csv_text([[0, n, *ROWS[0]] for n in range(65)], ["frame", "track_id", *NAMES]),
             "65 bodies are over the limit",
@@ -137,8 +152,42 @@ def test_a_stranger_who_arrives_later_is_not_joined_to_the_actor(tmp_path):
 
 def test_each_window_of_a_long_recording_finds_its_own_actor(tmp_path):
     visitors = [person(number, 10) for number in range(12)]
-    path = tracked(tmp_path, [(number, 200 * number, poses) for number, poses in enumerate(visitors)])
+    path = tracked(tmp_path, [(number, 400 * number, poses) for number, poses in enumerate(visitors)])
     expected = data.read_clips(visitors)
     recording = data.read_recording(path, expected.format)
-    windows = data.read_clips([recording[:, start : start + 60] for start in range(0, 2400, 200)], expected.format)
+    windows = data.read_clips([recording[:, start : start + 60] for start in range(0, 4800, 400)], expected.format)
     assert np.array_equal(windows.skeleton.values, expected.skeleton.values)
+
+
+@pytest.mark.parametrize("second_start", [19, 60], ids=["sharing a frame", "after an occlusion"])
+def test_a_lone_actor_with_a_new_id_loses_no_frames(tmp_path, second_start):
+    actor = person(1, 90)
+    bodies = data.read_skeleton(tracked(tmp_path, [(1, 0, actor[:20]), (2, second_start, actor[second_start:] + 40)]))
+    assert bodies.any((2, 3)).sum(1).tolist() == [len({*range(20), *range(second_start, 90)})]
+
+
+def test_detections_that_trade_places_are_untangled(tmp_path):
+    people = [person(1, 28), np.repeat(person(2, 1), 28, 0) + np.array([400, 0])]
+    pieces = [((n + start // 7) % 2, start, people[n][start : start + 7]) for n in (0, 1) for start in range(0, 28, 7)]
+    np.testing.assert_array_equal(data.read_skeleton(tracked(tmp_path, pieces)), people)
+
+
+def test_a_walker_is_not_taken_for_a_clock(tmp_path):
+    clip = person(frames=12, channels="xyz") + np.arange(12)[:, None, None] * np.array([40, 0, 0])
+    np.testing.assert_array_equal(data.read_skeleton(write(tmp_path / "a.csv", csv_text(clip))), clip[None])
+
+
+def test_joint_names_tell_openpose_from_the_kinect(tmp_path):
+    def saved(layout, spell):
+        names = column_names(map(spell, layout.joint_names), pattern="{joint}_{channel}")
+        return write(tmp_path / f"{layout.name}.csv", csv_text(person(layout=layout), names))
+
+    openpose = saved(
+        layouts.OPENPOSE25, lambda name: name.title().replace("Left_", "L").replace("Right_", "R").replace("_", "")
+    )
+    kinect = saved(
+        layouts.NTU25, lambda name: "".join(sorted(name.title().split("_"), key=("Left", "Right").__contains__))
+    )
+    assert [data.read_clips([path]).format.layout.name for path in (openpose, kinect)] == ["openpose25", "ntu25"]
+    with pytest.raises(InputError, match="another layout than ntu25"):
+        data.read_clips([kinect, kinect, openpose])

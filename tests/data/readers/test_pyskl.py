@@ -53,7 +53,7 @@ def test_keypoints_gain_a_confidence_channel_and_persons_vary(tmp_path):
     assert (dataset.format.layout.name, dataset.format.channels, dataset.classes) == ("coco17", "xyc", ("2", "12"))
     assert dataset.skeleton.bodies.tolist() == [1, 2, 2, 1] and not dataset.split_given
     assert dataset.anomalies == {"bystanders": 3, "clips_without_a_body": 1}
-    assert np.array_equal(dataset.skeleton[1][..., 2], annotations[1]["keypoint_score"])
+    assert np.array_equal(dataset.skeleton[3][..., 2], annotations[3]["keypoint_score"])
 
 
 def test_ntu_in_3d_keeps_its_metres_and_its_val_is_the_test_split(tmp_path):
@@ -73,7 +73,7 @@ def test_ntu_in_3d_keeps_its_metres_and_its_val_is_the_test_split(tmp_path):
 def test_numbered_splits(tmp_path):
     lists = {"train1": ["clip0"], "test1": ["clip1"], "train2": ["clip1"], "test2": ["clip2"]}
     path = saved(tmp_path, {"split": lists, "annotations": [annotation(number) for number in range(3)]})
-    assert data.load(path, split="2").names == ["clip1", "clip2"]
+    assert data.load(path, split="2").names == data.load(path, split="train2").names == ["clip1", "clip2"]
     with pytest.raises(InputError, match="it has 1, 2"):
         data.load(path, split="3")
 
@@ -118,6 +118,10 @@ def test_malformed_pickles_are_refused_without_allocating(tmp_path, content):
     ("content", "message"),
     [
         ([{"frame_dir": "a", "label": 0, "raw_file": "a.pkl", "frame_inds": []}], "Kinetics"),
+        (
+            {"split": {"train": ["clip0"], "test": ["clip1.mp4"]}, "annotations": [annotation(0), annotation(1)]},
+            r"clip1\.mp4",
+        ),
         ({"weights": 1}, "list of annotations"),
         ([annotation(0) | {"label": [1, 2]}], "one class in label"),
         ([annotation(0), annotation(1) | {"keypoint_score": np.ones(3)}], r"\[clip1\]: keypoint_score"),

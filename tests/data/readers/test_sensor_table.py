@@ -25,10 +25,18 @@ FORMS = {
     "reversed columns": FRAME.iloc[:, ::-1].to_csv(index=False),
     "initials": csv_text(SAMPLES[:, ::-1], ["gz", "gy", "gx", "az", "ay", "ax"]),
     "units and a label": FRAME.add_suffix(" (m/s^2)")
-    .assign(activity="walk", subject=3, remarks="ok")
+    .assign(activity="walk", subject=3, target=1, remarks="ok")
     .to_csv(index=False),
     "seconds": FRAME.assign(t=TIMES).to_csv(index=False),
     "milliseconds": FRAME.assign(timestamp=1_700_000_000_000 + 20 * np.arange(20)).to_csv(index=False),
+    "rows of two sensors": csv_text(
+        [
+            [t, kind, *row[start : start + 3]]
+            for t, row in zip(TIMES, SAMPLES, strict=True)
+            for kind, start in [("GYRO", 3), ("ACC", 0)]
+        ],
+        ["timestamp", "source", "x", "y", "z"],
+    ),
     "seconds since 1970": FRAME.assign(timestamp=1.7e9 + TIMES).to_csv(index=False),
     "nanoseconds": FRAME.assign(time=1_700_000_000 * 10**9 + 20_000_000 * np.arange(20)).to_csv(index=False),
     "named unit": FRAME.assign(**{"Time (us)": 20_000 * np.arange(20)}).to_csv(index=False),
@@ -91,6 +99,8 @@ def test_empty_cells_are_interpolated(tmp_path):
         ([FORMS["seconds"], FORMS["milliseconds"]], "one clock"),
         ([FRAME.assign(t=[0, *(1e9 + TIMES[1:])]).to_csv()], "over the limit"),
         (["time,x\n2024-01-01 10:00:00,1\n8024-01-01 10:00:01,2\n"], "over the limit|is not a time"),
+        ([FRAME.assign(t=[100, *(1000 + TIMES[1:])]).to_csv()], "stale timestamp"),
+        ([FRAME.assign(t=np.arange(20) % 10 / 10).to_csv()], "line 12, column t: the clock jumps back"),
         ([FRAME.assign(t=np.arange(20) // 10).to_csv()], "too coarse"),
         ([FRAME.assign(t=[None, *TIMES[1:]]).to_csv()], "line 2, column t: the value is missing"),
         ([FRAME.assign(when=1.7e12).to_csv()], "is it a timestamp"),
@@ -100,3 +110,10 @@ def test_empty_cells_are_interpolated(tmp_path):
 def test_anything_doubtful_is_refused_with_its_cause(tmp_path, texts, message):
     with pytest.raises(InputError, match=message):
         read(*(write(tmp_path / f"{number}.csv", text) for number, text in enumerate(texts)))
+
+
+def test_a_short_pause_is_counted(tmp_path):
+    times = np.r_[np.arange(50), np.arange(80, 130)] / 50
+    clips = data.read_clips([{"inertial": write(tmp_path / "a.csv", csv_text(np.c_[times, times], ["time", "x"]))}])
+    np.testing.assert_allclose(clips.inertial[0].ravel(), np.arange(130) / 50, atol=1e-6)
+    assert clips.anomalies == {"missing_samples": 30}
