@@ -8,7 +8,8 @@ namespace fastfusion {
 template <class Out, int kAxes, bool kConfidence>
 struct SkeletonBody {
   template <class Team>
-  static PORTABLE void run(const Store& store, const Batch& batch, const SkeletonSettings& settings, int slot, Team& team) {
+  static PORTABLE void run(const Store& store, const Batch& batch, const SkeletonSettings& settings, int slot,
+                           Team& team) {
     SkeletonClip<kAxes, kConfidence, Team>(store, batch, settings, slot, team).template write<Out>();
   }
 };
@@ -16,7 +17,8 @@ struct SkeletonBody {
 template <class Out>
 struct InertialBody {
   template <class Team>
-  static PORTABLE void run(const Store& store, const Batch& batch, const InertialSettings& settings, int slot, Team& team) {
+  static PORTABLE void run(const Store& store, const Batch& batch, const InertialSettings& settings, int slot,
+                           Team& team) {
     cut_inertial<Out>(store, batch, settings, slot, team);
   }
 };
@@ -24,7 +26,8 @@ struct InertialBody {
 template <class Out, class Launch>
 void with_body(const Store& store, const SkeletonSettings& settings, Launch launch) {
   const bool confidence = store.channels > settings.axes;
-  if (settings.axes == 3) return confidence ? launch(SkeletonBody<Out, 3, true>{}) : launch(SkeletonBody<Out, 3, false>{});
+  if (settings.axes == 3)
+    return confidence ? launch(SkeletonBody<Out, 3, true>{}) : launch(SkeletonBody<Out, 3, false>{});
   return confidence ? launch(SkeletonBody<Out, 2, true>{}) : launch(SkeletonBody<Out, 2, false>{});
 }
 

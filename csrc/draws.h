@@ -9,7 +9,18 @@
 namespace fastfusion {
 
 enum class Purpose : uint64_t {
-  kFrame, kCrop, kAngle, kMirror, kScale, kNoise, kPartDropout, kTime, kSensorAngle, kSensorGain, kSensorNoise, kCaller
+  kFrame,
+  kCrop,
+  kAngle,
+  kMirror,
+  kScale,
+  kNoise,
+  kPartDropout,
+  kTime,
+  kSensorAngle,
+  kSensorGain,
+  kSensorNoise,
+  kCaller
 };
 
 class Draws {
@@ -88,7 +99,9 @@ struct Matrix {
     }
   }
 
-  PORTABLE float apply(int row, float x, float y, float z) const { return m[row][0] * x + m[row][1] * y + m[row][2] * z; }
+  PORTABLE float apply(int row, float x, float y, float z) const {
+    return m[row][0] * x + m[row][1] * y + m[row][2] * z;
+  }
 };
 
 PORTABLE Matrix random_rotation(const Draws& draws, Purpose purpose, float limit, RotationAxes axes, bool planar) {

@@ -59,8 +59,16 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Batch>(module, "Batch")
       .def(py::init([](Address indices, Address key, Address times, int size, int steps, int frames, int stride,
                        Address out, int precision, std::array<int64_t, 6> s) {
-             return Batch{at<int64_t>(indices), at<int64_t>(key), at<float>(times), size, steps, frames, stride,
-                          at<void>(out), Precision(precision), {s[0], s[1], s[2], s[3], s[4], s[5]}};
+             return Batch{at<int64_t>(indices),
+                          at<int64_t>(key),
+                          at<float>(times),
+                          size,
+                          steps,
+                          frames,
+                          stride,
+                          at<void>(out),
+                          Precision(precision),
+                          {s[0], s[1], s[2], s[3], s[4], s[5]}};
            }),
            "indices"_a, "key"_a, "times"_a, "size"_a, "steps"_a, "frames"_a, "stride"_a, "out"_a, "precision"_a,
            "strides"_a);
@@ -69,10 +77,23 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init([](Address parents, Address mirror_order, Address part_of_joint, Address centre, int centre_joints,
                        int axes, int persons, bool bone, bool motion, bool unit_range, int frame_sampling,
                        int rotation_axes, float rotation, float mirror, float scale, float noise, float part_dropout) {
-             return SkeletonSettings{at<int32_t>(parents), at<int32_t>(mirror_order), at<int32_t>(part_of_joint),
-                                     at<int32_t>(centre), centre_joints, axes, persons, bone, motion, unit_range,
-                                     FrameSampling(frame_sampling), RotationAxes(rotation_axes), rotation, mirror,
-                                     scale, noise, part_dropout};
+             return SkeletonSettings{at<int32_t>(parents),
+                                     at<int32_t>(mirror_order),
+                                     at<int32_t>(part_of_joint),
+                                     at<int32_t>(centre),
+                                     centre_joints,
+                                     axes,
+                                     persons,
+                                     bone,
+                                     motion,
+                                     unit_range,
+                                     FrameSampling(frame_sampling),
+                                     RotationAxes(rotation_axes),
+                                     rotation,
+                                     mirror,
+                                     scale,
+                                     noise,
+                                     part_dropout};
            }),
            "parents"_a, "mirror_order"_a, "part_of_joint"_a, "centre"_a, "centre_joints"_a, "axes"_a, "persons"_a,
            "bone"_a, "motion"_a, "unit_range"_a, "frame_sampling"_a, "rotation_axes"_a, "rotation"_a, "mirror"_a,

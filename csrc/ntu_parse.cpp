@@ -17,7 +17,7 @@ bool is_blank(char c) { return c == ' ' || c == '\t' || c == '\r'; }
 
 double times_power_of_ten(double value, int exponent) {
   // Doubles hold these exactly, so a number of up to 15 digits is rounded once, as strtod would round it.
-  static constexpr double kPowers[] = {1e0, 1e1, 1e2,  1e3,  1e4,  1e5,  1e6,  1e7,  1e8,  1e9,  1e10, 1e11,
+  static constexpr double kPowers[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,  1e8,  1e9,  1e10, 1e11,
                                        1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
   const int size = std::abs(exponent);
   const double power = size < int(std::size(kPowers)) ? kPowers[size] : std::pow(10.0, size);
@@ -68,7 +68,8 @@ class Lines {
     require_line();
     for (int axis = 0; axis < 3; ++axis) xyz[axis] = coordinate();
     // Only a last line can be cut without upsetting the lines after it.
-    if (next_ == text_end_ ? 3 + skip_fields() != kJointFields : !has_field()) fail("expected the 12 fields of a joint");
+    if (next_ == text_end_ ? 3 + skip_fields() != kJointFields : !has_field())
+      fail("expected the 12 fields of a joint");
   }
 
   [[noreturn]] void fail(const std::string& cause) const {

@@ -7,6 +7,8 @@ namespace {
 
 class OneThread {
  public:
+  static constexpr bool kSpecialises = true;
+
   static Share rows() { return {0, 1}; }
   static Share local_rows() { return {0, 1}; }
   static Share lanes() { return {0, 1}; }

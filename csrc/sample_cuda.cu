@@ -14,6 +14,8 @@ constexpr unsigned kAllLanes = 0xffffffff;
 
 // The blocks of one clip. Each repeats the clip's cheap set-up, so that they never wait for one another.
 struct Blocks {
+  static constexpr bool kSpecialises = false;
+
   static __device__ Share rows() { return {int(blockIdx.y * kWarps + threadIdx.y), int(gridDim.y * kWarps)}; }
   static __device__ Share local_rows() { return {int(threadIdx.y), kWarps}; }
   static __device__ Share lanes() { return {int(threadIdx.x), kLanes}; }
@@ -71,8 +73,8 @@ void run(const Store& store, const Batch& batch, const Settings& settings, int r
   const int blocks = std::clamp(kEnoughBlocks / batch.size, 1, (rows + kWarps - 1) / kWarps);
   check(cudaSetDevice(stream.device));
   dispatch(store, batch, settings, [&](auto body) {
-    sample_kernel<decltype(body)><<<dim3(batch.size, blocks), dim3(kLanes, kWarps), 0, cudaStream_t(stream.handle)>>>(
-        store, batch, settings);
+    sample_kernel<decltype(body)>
+        <<<dim3(batch.size, blocks), dim3(kLanes, kWarps), 0, cudaStream_t(stream.handle)>>>(store, batch, settings);
   });
   check(cudaGetLastError());
 }
@@ -81,7 +83,8 @@ void run(const Store& store, const Batch& batch, const Settings& settings, int r
 
 bool ready(int device) {
   cudaFuncAttributes attributes;
-  if (cudaSetDevice(device) == cudaSuccess && cudaFuncGetAttributes(&attributes, uniform_kernel) == cudaSuccess) return true;
+  if (cudaSetDevice(device) == cudaSuccess && cudaFuncGetAttributes(&attributes, uniform_kernel) == cudaSuccess)
+    return true;
   cudaGetLastError();
   return false;
 }

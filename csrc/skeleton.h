@@ -21,8 +21,14 @@ template <int kAxes, bool kConfidence, class Team>
 class SkeletonClip {
  public:
   PORTABLE SkeletonClip(const Store& store, const Batch& batch, const SkeletonSettings& settings, int slot, Team& team)
-      : batch_(batch), settings_(settings), team_(team), slot_(slot), joints_(store.joints),
-        clip_(store, batch.indices[slot]), draws_(batch.key, slot), bodies_(lesser(clip_.bodies, settings.persons)) {
+      : batch_(batch),
+        settings_(settings),
+        team_(team),
+        slot_(slot),
+        joints_(store.joints),
+        clip_(store, batch.indices[slot]),
+        draws_(batch.key, slot),
+        bodies_(lesser(clip_.bodies, settings.persons)) {
     if (!bodies_) return;
     noise_ = draws_.training ? settings.noise : 0;
     mirrored_ = draws_.happens(settings.mirror, Purpose::kMirror);
@@ -33,12 +39,23 @@ class SkeletonClip {
     choose_transform();
     if (!batch.times && settings.frame_sampling == FrameSampling::kCrop) choose_crop();
     if (!batch.times && settings.frame_sampling == FrameSampling::kRandom && draws_.training) {
-      sorted_frames_ = team.sorted(batch.frames, [this](int i) { return draws_.below(clip_.frames, Purpose::kFrame, i); });
+      sorted_frames_ =
+          team.sorted(batch.frames, [this](int i) { return draws_.below(clip_.frames, Purpose::kFrame, i); });
     }
   }
 
   template <class Out>
   PORTABLE void write() const {
+    // Most recipes only rotate, and a CPU is much faster without the other augmentations' tests in its inner loop.
+    const bool plain = Team::kSpecialises && noise_ == 0 && !mirrored_ && dropped_part_ < 0;
+    plain ? write_rows<Out, true>() : write_rows<Out, false>();
+  }
+
+ private:
+  static constexpr int kChannels = kAxes + kConfidence, kParts = 5, kShortestCrop = 64;
+
+  template <class Out, bool kPlain>
+  PORTABLE void write_rows() const {
     const Strides& strides = batch_.strides;
     const int rows = batch_.steps * batch_.frames * settings_.persons;
     for (int row = team_.rows().first; row < rows; row += team_.rows().step) {
@@ -49,21 +66,22 @@ class SkeletonClip {
       const Pose now = pose(person, step, frame);
       const Pose next = settings_.motion && frame + 1 < batch_.frames ? pose(person, step, frame + 1) : Pose{};
       if (!now.before || (settings_.motion && !next.before)) {
-        write_row(out, [&](int) { return Point{clip_.blank, clip_.blank, clip_.blank, clip_.blank}; });
+        write_row<kPlain>(out, [&](int) { return Point{clip_.blank, clip_.blank, clip_.blank, clip_.blank}; });
       } else if (settings_.bone && settings_.motion) {
-        write_row(out, [&](int joint) { return transformed(difference(bone(next, joint), bone(now, joint))); });
+        write_row<kPlain>(out, [&](int joint) {
+          return transformed(difference(bone<kPlain>(next, joint), bone<kPlain>(now, joint)));
+        });
       } else if (settings_.motion) {
-        write_row(out, [&](int joint) { return transformed(difference(point(next, joint), point(now, joint))); });
+        write_row<kPlain>(out, [&](int joint) {
+          return transformed(difference(point<kPlain>(next, joint), point<kPlain>(now, joint)));
+        });
       } else if (settings_.bone) {
-        write_row(out, [&](int joint) { return transformed(bone(now, joint)); });
+        write_row<kPlain>(out, [&](int joint) { return transformed(bone<kPlain>(now, joint)); });
       } else {
-        write_row(out, [&](int joint) { return placed(point(now, joint)); });
+        write_row<kPlain>(out, [&](int joint) { return placed(point<kPlain>(now, joint)); });
       }
     }
   }
-
- private:
-  static constexpr int kChannels = kAxes + kConfidence, kParts = 5, kShortestCrop = 64;
 
   // An all-zero row is a body that is absent from a frame.
   PORTABLE bool present(const float* row) const {
@@ -94,8 +112,10 @@ class SkeletonClip {
 
   // Mirror, rotation, range and scale make one affine map. Differences take only its linear part.
   PORTABLE void choose_transform() {
-    const Matrix turn = random_rotation(draws_, Purpose::kAngle, settings_.rotation, settings_.rotation_axes, kAxes == 2);
-    for (int axis = 0; axis < kAxes; ++axis) columns_[axis] = Point{turn.m[0][axis], turn.m[1][axis], turn.m[2][axis], 0};
+    const Matrix turn =
+        random_rotation(draws_, Purpose::kAngle, settings_.rotation, settings_.rotation_axes, kAxes == 2);
+    for (int axis = 0; axis < kAxes; ++axis)
+      columns_[axis] = Point{turn.m[0][axis], turn.m[1][axis], turn.m[2][axis], 0};
     if (mirrored_) columns_[0] = columns_[0] * -1.0f;
     Point gains{1, 1, 1, 1};
     if (settings_.unit_range) fit_range(gains);
@@ -164,18 +184,21 @@ class SkeletonClip {
     return {first, second, weight, row * joints_};
   }
 
+  template <bool kPlain>
   PORTABLE Point point(const Pose& pose, int joint) const {
-    const int source = mirrored_ ? settings_.mirror_order[joint] : joint;
+    const int source = !kPlain && mirrored_ ? settings_.mirror_order[joint] : joint;
     const Point a = load(pose.before, source), b = load(pose.after, source);
     const Point p = a + (b - a) * pose.weight;
-    if (noise_ == 0) return p;
+    if (kPlain || noise_ == 0) return p;
     Point noise{};
-    for (int axis = 0; axis < kAxes; ++axis) noise[axis] = draws_.bell(Purpose::kNoise, 3 * (pose.noise_index + joint) + axis);
+    for (int axis = 0; axis < kAxes; ++axis)
+      noise[axis] = draws_.bell(Purpose::kNoise, 3 * (pose.noise_index + joint) + axis);
     return p + noise * noise_;
   }
 
+  template <bool kPlain>
   PORTABLE Point bone(const Pose& pose, int joint) const {
-    return difference(point(pose, joint), point(pose, settings_.parents[joint]));
+    return difference(point<kPlain>(pose, joint), point<kPlain>(pose, settings_.parents[joint]));
   }
 
   PORTABLE Point transformed(Point p) const {
@@ -187,11 +210,11 @@ class SkeletonClip {
 
   PORTABLE Point placed(Point p) const { return transformed(p - centre_) + shift_; }
 
-  template <class Out, class ValueOf>
+  template <bool kPlain, class Out, class ValueOf>
   PORTABLE void write_row(Out* row, ValueOf value_of) const {
     const int64_t channel = batch_.strides.channel;
     for (int joint = team_.lanes().first; joint < joints_; joint += team_.lanes().step) {
-      const Point p = settings_.part_of_joint[joint] == dropped_part_ ? Point{} : value_of(joint);
+      const Point p = !kPlain && settings_.part_of_joint[joint] == dropped_part_ ? Point{} : value_of(joint);
       Out* out = row + joint * batch_.strides.joint;
       for (int axis = 0; axis < kAxes; ++axis) out[axis * channel] = Out(p[axis]);
       if (kConfidence) out[kAxes * channel] = Out(p[3]);

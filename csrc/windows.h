@@ -27,7 +27,8 @@ struct Clip {
 PORTABLE int window_frame(const Batch& batch, int slot, int step, int frame, int clip_frames) {
   const float time = fminf(fmaxf(batch.times[slot * batch.steps + step], 0), 1);
   const int64_t centre = lesser(int(time * clip_frames), clip_frames - 1);
-  return lesser<int64_t>(greater<int64_t>(centre + int64_t(frame - batch.frames / 2) * batch.stride, 0), clip_frames - 1);
+  return lesser<int64_t>(greater<int64_t>(centre + int64_t(frame - batch.frames / 2) * batch.stride, 0),
+                         clip_frames - 1);
 }
 
 template <class Out, class Team>
@@ -52,7 +53,8 @@ PORTABLE void cut_inertial(const Store& store, const Batch& batch, const Inertia
           value = rotated ? rotation.apply(axis, triple[0], triple[1], triple[2]) : triple[axis];
           value = (gain * value - settings.mean[channel]) / settings.deviation[channel];
           // Keyed by the source sample, so that overlapping windows see one noisy signal.
-          if (noisy) value += settings.noise * draws.bell(Purpose::kSensorNoise, int64_t(source) * store.channels + channel);
+          if (noisy)
+            value += settings.noise * draws.bell(Purpose::kSensorNoise, int64_t(source) * store.channels + channel);
         }
         window[frame * strides.frame + channel * strides.channel] = Out(value);
       }

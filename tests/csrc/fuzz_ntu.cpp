@@ -13,9 +13,29 @@
 using namespace fastfusion::ntu;
 
 static void mutate(std::string& text, std::mt19937& random) {
-  static const char* const kTokens[] = {
-      "0", "1", "2", "16", "17", "25", "-", ".", "E", "e+", "1E29", "9E999", "1E-999", "NaN", "Na", "\n", "\r", " ", "\xef\xbb\xbf",
-      "2147483648", "18446744073709551616", "0.000000000000000000000000000000001", "99999999999999999999999999"};
+  static const char* const kTokens[] = {"0",
+                                        "1",
+                                        "2",
+                                        "16",
+                                        "17",
+                                        "25",
+                                        "-",
+                                        ".",
+                                        "E",
+                                        "e+",
+                                        "1E29",
+                                        "9E999",
+                                        "1E-999",
+                                        "NaN",
+                                        "Na",
+                                        "\n",
+                                        "\r",
+                                        " ",
+                                        "\xef\xbb\xbf",
+                                        "2147483648",
+                                        "18446744073709551616",
+                                        "0.000000000000000000000000000000001",
+                                        "99999999999999999999999999"};
   if (text.empty()) return;
   const size_t at = random() % text.size(), line = text.rfind('\n', at) + 1;
   const char* token = kTokens[random() % std::size(kTokens)];
@@ -27,7 +47,8 @@ static void mutate(std::string& text, std::mt19937& random) {
     case 4: text.insert(line, text.substr(random() % text.size(), random() % 2000)); break;
     case 5: text.replace(line, text.find_first_of(" \n", line) - line, token); break;
     default:  // gives a body another ID, which keeps the file valid and exercises the choice of actors
-      if (const size_t id = text.find("7205", at); id != text.npos && id + 17 < text.size()) text[id + 16] = '0' + random() % 10;
+      if (const size_t id = text.find("7205", at); id != text.npos && id + 17 < text.size())
+        text[id + 16] = '0' + random() % 10;
   }
 }
 
