@@ -24,8 +24,8 @@ def _problem(name: str, shape: tuple[int, ...], channels_last: bool = True, eage
     def inputs() -> list[Tensor]:
         x = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
         x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
-        weights = nn.CSA(shape[1]).cuda().weights() if name == "csa" else nn.MAG(shape[1], "ntu25").cuda().parameters()
-        return [x.requires_grad_(), *weights]
+        module = nn.CSA(shape[1]) if name == "csa" else nn.MAG(shape[1], "ntu25")
+        return [tensor.detach().cuda().requires_grad_() for tensor in (x, *module.weights())]
 
     def ours(x: Tensor, *weights: Tensor) -> Tensor:
         return ops.csa(x, *weights) if name == "csa" else ops.mag(x, NTU_PARTS, *weights)

@@ -11,7 +11,9 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
+from bench._rope_table import tabulated_rope
 from bench.problem import TOLERANCE, relative_error
 from bench.results import OURS, Row
 from bench.timing import Work, capture, device_times, peak_mib
@@ -20,6 +22,7 @@ from fastfusion.reference.csa_collapsed import collapsed_csa
 
 SHAPE, CLASSES = (32, 3, 120, 25, 2), 60
 PROBLEM = "×".join(map(str, SHAPE))
+SKIPPING = f"{OURS}, NTU-60's mix of bodies"
 PEERS = ("eager + graph", "compiled + graph", "compiled, collapsed CSA + graph")
 
 
@@ -48,35 +51,54 @@ def training_step(model: nn.Module, forward: Callable[[], Tensor], labels: Tenso
     return step
 
 
-def measure(match: str = "", peers: bool = True, timed: bool = True) -> Iterator[Row]:
-    """Here `match` picks among the peers, so that their compiles can run in separate processes."""
+def _with_absent_bodies(x: Tensor) -> tuple[Tensor, int]:
+    """NTU-60's mix, where 11 clips in 60 have a second person; and the bound that training would pass for it."""
+    pairs, x = round(len(x) * 11 / 60), x.clone()
+    x[pairs:, ..., 1] = 0
+    return x, models.round_up_bodies(len(x) + pairs, 2 * len(x))
+
+
+def _exact(model: nn.Module, x: Tensor, labels: Tensor) -> list[Tensor]:
+    model = copy.deepcopy(model)
+    for block in model.get_submodule("blocks").children():  # float32 activations would take 25 GiB
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    with use_backend("reference"):
+        return _gradients(model, lambda: model(x), labels, half=False)
+
+
+def _prepare(name: str, initial: nn.Module, labels: Tensor, x: Tensor, bodies: int | None) -> tuple[Work, float, str]:
+    """Checks one contender against float32. Returns its captured step, its peak memory and a note."""
+    truth, model = _exact(initial, x, labels), copy.deepcopy(initial)
+    if name != OURS:
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    forward = partial(torch.compile(model, dynamic=False) if "compiled" in name else model, x, bodies)
+    with ExitStack() as stack:
+        stack.enter_context(use_backend("fused" if name == OURS else "reference"))
+        stack.enter_context(tabulated_rope(6 * SHAPE[3], [16, 32, 64]))
+        if "collapsed" in name:
+            stack.enter_context(mock.patch.object(sys.modules["fastfusion.ops.csa"], "literal_csa", collapsed_csa))
+        torch.cuda.empty_cache()
+        start = time.perf_counter()
+        logits, gradient = _gradients(model, forward, labels)
+        errors = relative_error([logits], truth[:1]), relative_error([gradient], truth[1:])
+        note = f"first step {time.perf_counter() - start:.0f} s; logits off by {errors[0]:.1%}, gradient by {errors[1]:.1%}"
+        if errors[0] > TOLERANCE or errors[1] > 3 * TOLERANCE:  # rounding grows on the way back through 8 blocks
+            raise ValueError(f"{name} gives a wrong result: {note}")
+        step = training_step(model, forward, labels)
+        memory = peak_mib(step)
+        return capture(step), memory, note
+
+
+def measure(match: str = "", peers: bool = True) -> Iterator[Row]:
+    """Here `match` picks among the peers, each of which is timed in alternation with ours."""
     if not torch.cuda.is_available():
         yield Row("maformer", PROBLEM, "", None, note="needs a GPU")
         return
     torch.manual_seed(0)
     initial = models.MAFormer(CLASSES).cuda()
     x, labels = torch.randn(SHAPE, device="cuda"), torch.randint(CLASSES, SHAPE[:1], device="cuda")
-    with use_backend("reference"):
-        truth = _gradients(oracle := copy.deepcopy(initial), lambda: oracle(x), labels, half=False)
-    torch.cuda.empty_cache()
-
-    works, memory, notes = {}, {}, {}
-    for name in (OURS, *(peer for peer in PEERS if peers and match in peer)):
-        model = copy.deepcopy(initial)
-        forward = partial(torch.compile(model, dynamic=False) if "compiled" in name else model, x)
-        with ExitStack() as stack:
-            stack.enter_context(use_backend("fused" if name == OURS else "reference"))
-            if "collapsed" in name:
-                stack.enter_context(mock.patch.object(sys.modules["fastfusion.ops.csa"], "literal_csa", collapsed_csa))
-            start = time.perf_counter()
-            logits, gradient = _gradients(model, forward, labels)
-            errors = relative_error([logits], truth[:1]), relative_error([gradient], truth[1:])
-            notes[name] = f"first step {time.perf_counter() - start:.0f} s; errors {errors[0]:.3f}, {errors[1]:.3f}"
-            if errors[0] > TOLERANCE or errors[1] > 3 * TOLERANCE:  # rounding grows on the way back through 8 blocks
-                raise ValueError(f"{name} gives a wrong result: {notes[name]}")
-            step = training_step(model, forward, labels)
-            if timed:
-                memory[name], works[name] = peak_mib(step), capture(step)
-        torch.cuda.empty_cache()
-    for name, microseconds in device_times(works, rounds=10).items():
-        yield Row("maformer", PROBLEM, name, microseconds / 1e3, "ms", memory[name], note=notes[name])
+    names = [*(peer for peer in PEERS if peers and match in peer), OURS]
+    steps = {name: _prepare(name, initial, labels, x, None) for name in names}
+    steps[SKIPPING] = _prepare(OURS, initial, labels, *_with_absent_bodies(x))
+    for name, microseconds in device_times({name: step for name, (step, _, _) in steps.items()}, rounds=7).items():
+        yield Row("maformer", PROBLEM, name, microseconds / 1e3, "ms", steps[name][1], note=steps[name][2])

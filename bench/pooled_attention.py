@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from bench._rope_table import tabulated_rope
 from bench.problem import Problem, compiled
 from bench.results import OURS
 from fastfusion import ops, reference
@@ -32,7 +33,6 @@ def _problem(batch: int, segments: int, tokens: int, channels: int, eager: bool 
 
 
 def problems() -> Iterator[Problem]:
-    yield _problem(64, 20, 150, 64)
-    yield _problem(64, 20, 150, 256)
-    yield _problem(24, 9, 198, 96)
-    yield _problem(2, 8, 102, 64, eager=True)
+    for sizes in [(64, 20, 150, 64), (64, 20, 150, 256), (24, 9, 198, 96), (2, 8, 102, 64)]:
+        with tabulated_rope(sizes[2], [sizes[3] // 4]):
+            yield _problem(*sizes, eager=sizes[0] == 2)

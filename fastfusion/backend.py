@@ -17,6 +17,7 @@ BACKENDS = ("auto", "fused", "reference")
 # A plain global: a ContextVar breaks torch.compile(fullgraph=True) and activation checkpointing.
 _backend = os.environ.get("FASTFUSION_BACKEND") or "auto"
 _has_triton = find_spec("triton") is not None
+_capable: set[int] = set()
 _warned: set[tuple[str, str]] = set()
 
 
@@ -57,6 +58,12 @@ def _obstacle(x: "Tensor") -> str | None:
     if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return f"the kernels take float32, float16 and bfloat16, not {x.dtype}"
     if x.is_cuda:
+        device = x.device.index
+        if torch.compiler.is_compiling() or device not in _capable:
+            if torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:
+                return "the kernels need an NVIDIA GPU of compute capability 8.0 or newer"
+            if not torch.compiler.is_compiling():
+                _capable.add(device)
         return None
     if not (x.is_cpu and interpreting()):
         return f"the input is on {x.device}; use a CUDA device, or set TRITON_INTERPRET=1 for CPU tensors"

@@ -14,15 +14,20 @@ def channels_last(x: Tensor) -> bool:
     return x.stride(1) == 1 or all(size == 1 for size in x.shape[2:])
 
 
-def empty_like_dense(x: Tensor) -> Tensor:
-    """An empty [B,C,...] tensor without gaps: channels-last if x is, else contiguous."""
-    if not channels_last(x):
+def empty_like_dense(x: Tensor, last: bool | None = None) -> Tensor:
+    """An empty [B,C,...] tensor without gaps: channels-last if `last` (by default, if x is), else contiguous."""
+    if not (channels_last(x) if last is None else last):
         return x.new_empty(x.shape)
     strides, step = [], x.shape[1]
     for size in reversed(x.shape[2:]):
         strides.append(step)
         step *= size
     return x.new_empty_strided(x.shape, (step, 1, *reversed(strides)))
+
+
+def in_format(x: Tensor, last: bool) -> Tensor:
+    """A saved x in the format that the forward pass walked. Saved-tensor hooks, such as offloading, may change it."""
+    return x if channels_last(x) == last else empty_like_dense(x, last).copy_(x)
 
 
 def norm_tile(x: Tensor) -> tuple[int, int]:
@@ -46,7 +51,7 @@ def padded_tokens(tokens: int) -> int:
 class CsaBuffers(NamedTuple):
     """What CSA's forward pass leaves for its backward pass. A line is a row or a column of one part's grid."""
 
-    logit: Tensor  # [B,G,H,W], in x's dtype and memory format
+    logit: Tensor  # one value for each group at each position, in x's dtype and in the order of x's format
     means: Tensor  # [B,lines,C]
     gates: Tensor  # [B,lines,C]
     summary: Tensor  # [B,parts,14,C]; kernels/csa/tiles.py names the rows
@@ -57,11 +62,5 @@ class CsaBuffers(NamedTuple):
         (batch, channels, height, width), parts = x.shape, max(parts, 1)
         lines = (batch, parts * height + width, channels)
         shapes = (lines, lines, (batch, parts, 14, channels), (parts if batch else 0, 9, c))
-        return cls(cls.empty_map(x, c, x.dtype), *(x.new_empty(shape, dtype=torch.float32) for shape in shapes))
-
-    @staticmethod
-    def empty_map(x: Tensor, c: int, dtype: torch.dtype) -> Tensor:
-        """One value for each group at each position."""
-        (batch, _, height, width), groups = x.shape, x.shape[1] // c
-        strides = (1, width * groups, groups) if channels_last(x) else (height * width, width, 1)
-        return x.new_empty_strided((batch, groups, height, width), (groups * height * width, *strides), dtype=dtype)
+        logit = x.new_empty((batch, channels // c * height * width))
+        return cls(logit, *(x.new_empty(shape, dtype=torch.float32) for shape in shapes))

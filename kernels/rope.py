@@ -1,5 +1,7 @@
 """RoPE inside kernels: the table of cosines and sines, and the rotation of a tile."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 import triton
 import triton.language as tl
@@ -12,18 +14,22 @@ from fastfusion.reference.rope import rope_angles
 _tables: dict[tuple[int, int, float, torch.device], Tensor] = {}
 
 
+def _build(length: int, head_size: int, base: float, device: torch.device) -> Tensor:
+    angles = rope_angles(length, head_size, base, device)
+    return torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1).float()
+
+
 def rope_table(length: int, head_size: int, base: float, device: torch.device) -> Tensor:
     """float32 [at least length, head_size], with the cosine of pair i at column 2i and its sine at 2i+1."""
     key = (power_of_two(max(length, 256)), head_size, base, device)
     table = _tables.get(key)
     if table is None:
-        angles = rope_angles(*key)
-        table = torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1).float()
-        if table.is_cuda:
-            if torch.cuda.is_current_stream_capturing():
-                return table  # filled only when this graph replays, so nobody else may have it
-            torch.cuda.current_stream(device).synchronize()  # other streams read it later
-        _tables[key] = table
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return _build(*key)  # filled only when this graph replays, so nobody else may have it
+        # torch.compile's CUDA graphs send this thread's allocations to a pool in which nothing may stay alive.
+        # The copy from the host also waits, so that any stream may read the table.
+        with ThreadPoolExecutor(1) as thread:
+            table = _tables[key] = thread.submit(lambda: _build(*key[:3], torch.device("cpu")).to(device)).result()
     return table
 
 

@@ -48,7 +48,7 @@ class MAG(nn.Module):
     """One CSA for each body part, on [B,C,S,6V] with token = frame·V + joint.
 
     Joints must be sorted by body part: position i holds the layout's joint `joint_order[i]`.
-    Each parameter stacks the parts' weights along its first axis.
+    Each parameter joins the parts' weights along its first axis.
     """
 
     def __init__(self, channels: int, layout: "str | layouts.Layout", groups: int = 16) -> None:
@@ -58,14 +58,19 @@ class MAG(nn.Module):
         self.parts = tuple(len(part) for part in parts)
         self.joint_order = tuple(joint for part in parts for joint in part)
         by_part = [CSA(channels, groups).weights() for _ in parts]
-        stacked = [nn.Parameter(torch.stack(weights).detach()) for weights in zip(*by_part, strict=True)]
-        self.conv1x1_weight, self.conv1x1_bias, self.conv3x3_weight, self.conv3x3_bias = stacked[:4]
-        self.gn_weight, self.gn_bias = stacked[4:]
+        # Joined, not stacked: `module.to(memory_format=torch.channels_last)` fails on a five-dimensional weight.
+        joined = [nn.Parameter(torch.cat(weights).detach()) for weights in zip(*by_part, strict=True)]
+        self.conv1x1_weight, self.conv1x1_bias, self.conv3x3_weight, self.conv3x3_bias = joined[:4]
+        self.gn_weight, self.gn_bias = joined[4:]
+
+    def weights(self) -> list[Tensor]:
+        """The parameters as `ops.mag` takes them."""
+        convolutions = (self.conv1x1_weight, self.conv1x1_bias, self.conv3x3_weight, self.conv3x3_bias)
+        return [weight.unflatten(0, (len(self.parts), -1)) for weight in (*convolutions, self.gn_weight, self.gn_bias)]
 
     def forward(self, x: Tensor) -> Tensor:
         _check_channels(x, self.channels)
-        convolutions = (self.conv1x1_weight, self.conv1x1_bias, self.conv3x3_weight, self.conv3x3_bias)
-        return ops.mag(x, self.parts, *convolutions, self.gn_weight, self.gn_bias)
+        return ops.mag(x, self.parts, *self.weights())
 
     def extra_repr(self) -> str:
         return f"{self.channels}, parts={self.parts}, groups={self.groups}"

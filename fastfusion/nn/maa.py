@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fastfusion import ops
 from fastfusion.nn.batch_norm_act import BatchNormAct, ConvNormAct
 from fastfusion.nn.csa import CSA
+from fastfusion.ops._fork import fork
 from fastfusion.ops.pooled_attention import ACTIVATIONS
 from fastfusion.reference.rope import rope_angles, rotate
 from fastfusion.reference.softmax_beta import softmax_beta
@@ -84,13 +86,13 @@ class MAA(nn.Module):
             else ConvNormAct(out_channels, out_channels, negative_slope=NEGATIVE_SLOPE)
         )
 
-    def _project(self, x: Tensor) -> Tensor:
+    def _project(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """[B,C,S,L] -> [B,S,L,2 or 3,H,D]"""
         if x.ndim != 4 or x.shape[1] != self.in_channels or x.shape[3] != self.tokens:
             raise ValueError(f"x must have shape [B, {self.in_channels}, S, {self.tokens}], not {list(x.shape)}")
         x = x.permute(0, 2, 3, 1)
         x = x if self.encoding is None else x + self.encoding.to(x.dtype)
-        return self.projection(x).unflatten(-1, (-1, self.heads, self.head_size))
+        return F.linear(x, self.projection.weight, bias).unflatten(-1, (-1, self.heads, self.head_size))
 
     def _beta(self) -> float | Tensor:
         return self.beta if self.log_beta is None else self.log_beta.exp()
@@ -101,7 +103,7 @@ class MAA(nn.Module):
 
     def attention_map(self, x: Tensor) -> Tensor:
         """[B,H,L,L], for drawing. Per-segment attention gives the mean of its segments' maps."""
-        q, k = self._project(x).unbind(3)[:2]
+        q, k = self._project(x, self.projection.bias).unbind(3)[:2]
         if self.prior is not None:
             return ops.attention_map(q, k, **self._map_options())
         q, k = (rotate(t.transpose(2, 3)) if self.rope else t.transpose(2, 3) for t in (q, k))
@@ -109,12 +111,15 @@ class MAA(nn.Module):
 
     def forward(self, x: Tensor, *, sample_weight: Tensor | None = None) -> Tensor:
         """`sample_weight` [B] is that of `ops.batch_norm_act`."""
-        projected = self._project(x)
+        to_project, values, *residuals = fork(x, 4 if self.shortcut is None else 3)
         if self.prior is not None:
-            heads = ops.pooled_attention_packed(projected, x.permute(0, 2, 3, 1), **self._map_options())
+            qk, bias = self._project(to_project, None), self.projection.bias.view(2, self.heads, -1)
+            heads = ops.pooled_attention_packed(qk, values.permute(0, 2, 3, 1), bias=bias, **self._map_options())
         else:
-            heads = ops.beta_attention_packed(projected.flatten(0, 1), beta=self._beta(), rope=self.rope)
-            heads = (heads * self.alpha[:, None].to(heads.dtype)).unflatten(0, projected.shape[:2])
-        residual = x if self.shortcut is None else self.shortcut(x, sample_weight=sample_weight)
-        z = self.merge(heads.flatten(3).permute(0, 3, 1, 2), residual, sample_weight=sample_weight)
-        return self.feed_forward(z if self.csa is None else self.csa(z), residual, sample_weight=sample_weight)
+            qkv = self._project(to_project, self.projection.bias)
+            heads = ops.beta_attention_packed(qkv.flatten(0, 1), beta=self._beta(), rope=self.rope)
+            heads = (heads * self.alpha[:, None].to(heads.dtype)).unflatten(0, qkv.shape[:2])
+        if self.shortcut is not None:
+            residuals = [self.shortcut(residuals[0], sample_weight=sample_weight)] * 2
+        z = self.merge(heads.flatten(3).permute(0, 3, 1, 2), residuals[0], sample_weight=sample_weight)
+        return self.feed_forward(z if self.csa is None else self.csa(z), residuals[1], sample_weight=sample_weight)

@@ -10,7 +10,7 @@ from fastfusion.ops._checks import check_tensor
 from fastfusion.ops._library import define, differentiable
 from fastfusion.reference.batch_norm_act import batch_norm_act as plain_batch_norm_act
 from fastfusion.reference.batch_norm_act import bias_act as plain_bias_act
-from fastfusion.shapes import empty_like_dense, empty_signs
+from fastfusion.shapes import channels_last, empty_like_dense, empty_signs, in_format
 
 # An operator that mutates cannot have a backward pass, so the statistics are their own operator, and
 # `normalise` differentiates through them when `training` says that they came from x.
@@ -41,12 +41,14 @@ _normalise_backward = define(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, _, weight, _, *statistics, ctx.eps, ctx.negative_slope = inputs
+    ctx.channels_last = channels_last(x)
     ctx.save_for_backward(x, output[1], weight, *statistics)
 
 
 def _gradients(ctx: Any, dy: Tensor, _: None) -> tuple[Tensor | None, ...]:
-    wanted = ctx.needs_input_grad
-    dx, dresidual, per_channel = _normalise_backward(dy, *ctx.saved_tensors, ctx.eps, ctx.negative_slope, wanted[1])
+    wanted, (x, *saved) = ctx.needs_input_grad, ctx.saved_tensors
+    x = in_format(x, ctx.channels_last)
+    dx, dresidual, per_channel = _normalise_backward(dy, x, *saved, ctx.eps, ctx.negative_slope, wanted[1])
     gradients = (dx, dresidual, *per_channel.unbind())
     return *(gradient if needed else None for gradient, needed in zip(gradients, wanted, strict=False)), *[None] * 6
 
@@ -96,6 +98,10 @@ def batch_norm_act(
     """
     statistics = {"running_mean": running_mean, "running_var": running_var}
     limit = _check(x, residual, weight=weight, bias=bias, input_bias=input_bias, **statistics)
+    if weight is None or bias is None:
+        raise TypeError("weight and bias must be tensors")
+    if not isinstance(momentum, int | float) or not 0 <= momentum <= 1:
+        raise ValueError(f"momentum must be a number from 0 to 1, not {momentum!r}")
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise ValueError("running_mean and running_var go together, and are needed outside training")
     if sample_weight is not None:

@@ -13,7 +13,7 @@ from fastfusion.ops._library import define, differentiable
 from fastfusion.reference.csa import csa as literal_csa
 from fastfusion.reference.csa import on_each_part
 from fastfusion.reference.csa_collapsed import collapsed_csa
-from fastfusion.shapes import CsaBuffers, empty_like_dense
+from fastfusion.shapes import CsaBuffers, channels_last, empty_like_dense, in_format
 
 MAX_GROUP_CHANNELS = 128
 _WEIGHTS = ("conv1x1_weight", "conv1x1_bias", "conv3x3_weight", "conv3x3_bias", "gn_weight", "gn_bias")
@@ -46,6 +46,7 @@ _backward = define(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     x, ctx.parts, _, *weights = inputs
+    ctx.channels_last = channels_last(x)
     ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(x, *weights, *output[1:])
 
@@ -53,7 +54,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _gradients(ctx: Any, dy: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     x, *rest = ctx.saved_tensors
     weights, saved = rest[: len(_WEIGHTS)], rest[len(_WEIGHTS) :]
-    dx, dsmall, dconv3x3 = _backward(dy, x, ctx.parts, weights, saved)
+    dx, dsmall, dconv3x3 = _backward(dy, in_format(x, ctx.channels_last), ctx.parts, weights, saved)
     flat = list(dsmall.split([weight.numel() for weight in (*weights[:2], *weights[3:])]))
     flat.insert(2, dconv3x3)
     return dx, None, None, *(gradient.view(weight.shape) for gradient, weight in zip(flat, weights, strict=True))

@@ -28,22 +28,27 @@ def _fake_forward(q: Tensor, k: Tensor | None, x: Tensor | None, *settings: Any)
     return y, q.new_empty(shape), q.new_empty(shape, dtype=torch.float32), rotated
 
 
-def _fake_map_backward(dmap: Tensor, scores: Tensor, rotated: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _fake_map_backward(dmap: Tensor, scores: Tensor, rotated: Tensor, *_: Any) -> tuple[Tensor, ...]:
     batch, tokens, _, heads, segments, head_size = rotated.shape
     dqk = rotated.new_empty((batch, segments, tokens, 2, heads, head_size))
-    return dqk, scores.new_empty((heads, tokens, tokens)), scores.new_empty((2, heads))
+    return (
+        dqk,
+        scores.new_empty((heads, tokens, tokens)),
+        scores.new_empty((2, heads)),
+        scores.new_empty((2, heads, head_size)),
+    )
 
 
 _MAP_SETTINGS = "float beta, float? rope_base, float scale, str activation"
 _forward = define(  # without k, q is packed; without x, the map is the result
-    f"pooled_attention(Tensor q, Tensor? k, Tensor? x, Tensor? prior, Tensor? alpha, Tensor? betas, {_MAP_SETTINGS})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+    f"pooled_attention(Tensor q, Tensor? k, Tensor? x, Tensor? prior, Tensor? alpha, Tensor? betas,"
+    f" Tensor? bias, {_MAP_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor)",
     "pooled_attention:forward",
     _fake_forward,
 )
 _map_backward = define(
     f"attention_map_backward(Tensor dmap, Tensor scores, Tensor rotated, Tensor? alpha, Tensor? betas, {_MAP_SETTINGS})"
-    " -> (Tensor, Tensor, Tensor)",
+    " -> (Tensor, Tensor, Tensor, Tensor)",
     "pooled_attention:map_backward",
     _fake_map_backward,
 )
@@ -60,7 +65,7 @@ _apply_backward = define(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    (_, k, x, _, alpha, betas, *ctx.settings), (y, map, scores, rotated) = inputs, output
+    (_, k, x, _, alpha, betas, _, *ctx.settings), (y, map, scores, rotated) = inputs, output
     ctx.packed = k is None
     ctx.mark_non_differentiable(y if x is None else map, scores, rotated)
     ctx.save_for_backward(None if x is None else map, x, scores, rotated, alpha, betas)
@@ -70,8 +75,8 @@ def _gradients(ctx: Any, dy: Tensor | None, dmap: Tensor | None, *_: None) -> tu
     (map, x, *saved), dx = ctx.saved_tensors, None
     if x is not None:
         dmap, dx = _apply_backward(dy, map, x)
-    dqk, dprior, per_head = _map_backward(dmap, *saved, *ctx.settings)
-    gradients = (*((dqk, None) if ctx.packed else dqk.unbind(3)), dx, dprior, *per_head.unbind())
+    dqk, dprior, per_head, dbias = _map_backward(dmap, *saved, *ctx.settings)
+    gradients = (*((dqk, None) if ctx.packed else dqk.unbind(3)), dx, dprior, *per_head.unbind(), dbias)
     wanted = ctx.needs_input_grad
     return *(gradient if needed else None for gradient, needed in zip(gradients, wanted, strict=False)), *[None] * 4
 
@@ -102,6 +107,7 @@ def _attend(
     rope_base: float,
     scale: float | None,
     activation: str,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """The map of q and k (of a packed q, if k is None), applied to x if there is one."""
     q = autocast(q)
@@ -121,6 +127,10 @@ def _attend(
         raise ValueError(f"q must have no empty axis but the batch, and an even head size for RoPE: {list(q.shape)}")
     if betas is None and not 0 <= beta < float("inf"):
         raise ValueError(f"beta must be finite and at least 0, not {beta}")
+    if bias is not None:
+        check_tensor("bias", bias, (2, heads, head_size), like=q)
+    if scale is not None and not (isinstance(scale, int | float) and abs(scale) < float("inf")):
+        raise ValueError(f"scale must be a finite number, not {scale!r}")
     if not rope_base > 0:
         raise ValueError(f"rope_base must be positive, not {rope_base}")
     if activation not in ACTIVATIONS:
@@ -128,6 +138,7 @@ def _attend(
 
     row = max(segments * 2 * head_size, tokens + 15, 0 if x is None else segments * x.shape[3])
     if not runs_fused(name, q, _limit(tokens, tokens * heads * row)):
+        q = q if bias is None else q + bias.to(q.dtype)
         q, k = q.unbind(3) if k is None else (q, k)
         map = plain_attention_map(
             q,
@@ -143,8 +154,8 @@ def _attend(
         return map if x is None else plain_apply_map(map, x)
     scale = 1 / (segments * head_size**0.5) if scale is None else scale
     number = float(beta) if betas is None else 0.0
-    y, map, _, _ = _fused(q, k, x, prior, alpha, betas, number, rope_base if rope else None, scale, activation)
-    return map[..., :tokens].transpose(1, 2) if x is None else y
+    y, map, _, _ = _fused(q, k, x, prior, alpha, betas, bias, number, rope_base if rope else None, scale, activation)
+    return map[..., :tokens].transpose(1, 2).contiguous() if x is None else y
 
 
 def attention_map(
@@ -205,6 +216,7 @@ def pooled_attention_packed(
     qk: Tensor,
     x: Tensor,
     *,
+    bias: Tensor | None = None,
     alpha: Tensor | None = None,
     prior: Tensor | None = None,
     beta: float | Tensor = 1.0,
@@ -213,6 +225,9 @@ def pooled_attention_packed(
     scale: float | None = None,
     activation: str = "softmax",
 ) -> Tensor:
-    """`pooled_attention` on one projection qk[B,S,L,2,H,D], whose gradient is written in one piece."""
+    """`pooled_attention` on one projection qk[B,S,L,2,H,D], whose gradient is written in one piece.
+
+    `bias` [2,H,D] is added to qk. Giving the projection's bias here saves the pass that sums its gradient.
+    """
     check_tensor("x", x, "BSLC")
-    return _attend("pooled_attention", qk, None, x, alpha, prior, beta, rope, rope_base, scale, activation)
+    return _attend("pooled_attention", qk, None, x, alpha, prior, beta, rope, rope_base, scale, activation, bias)

@@ -64,6 +64,7 @@ def pooled_attention_packed(
     qk: Tensor,
     x: Tensor,
     *,
+    bias: Tensor | None = None,
     alpha: Tensor | None = None,
     prior: Tensor | None = None,
     beta: float | Tensor = 1.0,
@@ -73,7 +74,7 @@ def pooled_attention_packed(
     activation: str = "softmax",
 ) -> Tensor:
     """See `ops.pooled_attention_packed`."""
-    q, k = qk.unbind(3)
+    q, k = (qk if bias is None else qk + bias.to(qk.dtype)).unbind(3)
     return pooled_attention(
         q, k, x, alpha=alpha, prior=prior, beta=beta, rope=rope, rope_base=rope_base, scale=scale, activation=activation
     )

@@ -68,7 +68,7 @@ def backward(
     conv1x1_weight, _, conv3x3_weight, conv3x3_bias, gn_weight, gn_bias = (weight.contiguous() for weight in weights)
     logit, means, gates, summary, stencil = saved
     c, dx = gn_bias.shape[-1], empty_like_dense(x)
-    kernels, dt, dy, x = _Launcher(x, parts, c), CsaBuffers.empty_map(x, c, torch.float32), dense(dy, x), dense(x)
+    kernels, dt, dy, x = _Launcher(x, parts, c), torch.empty_like(logit, dtype=torch.float32), dense(dy, x), dense(x)
     dsummary, dgates = torch.empty_like(summary), torch.empty_like(gates)
     drows = kernels.scratch(kernels.parts, kernels.height, kernels.channels)
 
@@ -88,6 +88,7 @@ def backward(
 
     dsmall, dconv3x3 = kernels.scratch(9, kernels.parts * c * (c + 4)), kernels.scratch(conv3x3_weight.numel())
     tensors = (dgates, means, summary, dsummary, dstencil, conv3x3_weight, conv3x3_bias, gn_bias, dsmall, dconv3x3)
-    sizes = (kernels.height, kernels.width, strips, strip, constants(tiling))
-    launch(csa_weight_gradients, (kernels.batch * kernels.parts * 9,), *tensors, *sizes, num_warps=4 if c <= 64 else 8)
+    sizes = (kernels.height, kernels.width, strips, tiling.blocks, strip)
+    tiling, options = kernels.settings["weight_gradients"]
+    launch(csa_weight_gradients, (kernels.batch * kernels.parts * 9,), *tensors, *sizes, constants(tiling), **options)
     return dx, dsmall.sum((0, 1)), dconv3x3.sum(0)

@@ -99,11 +99,8 @@ def csa_logit_gradient(
                 at(row + T.prefetch, token, group * T.c, H, W, C, T),
                 (column < width) & is_group & (row + T.prefetch < H),
             )
-        if T.ahead:
-            values, incoming, logits, row_gate = upcoming
-            upcoming = load_streams(streams, masks, row + 1, H, W, T)
-        else:
-            values, incoming, logits, row_gate = load_streams(streams, masks, row, H, W, T)
+        values, incoming, logits, row_gate = upcoming
+        upcoming = load_streams(streams, masks, row + 1, H, W, T)
         positions = at(row, token, group, H, W, G, T)
         u = values * row_gate * column_gate
         decay = tl.exp(-tl.abs(logits))
@@ -160,7 +157,7 @@ def csa_summary_gradient(
 
     inputs, outputs = tl.arange(0, T.lanes)[None, :, None], tl.arange(0, T.lanes)[None, None, :]
     incoming = tl.reshape(dmean_x2 / area, (T.groups, 1, T.lanes))
-    for tap in tl.range(9, loop_unroll_factor=9 if T.lanes <= 16 else 1):
+    for tap in tl.range(9, loop_unroll_factor=T.unroll if T.lanes <= 16 else 1):
         weights = conv3x3_weight + ((part * T.c + outputs) * T.c + inputs) * 9 + tap
         weights = load_float(weights, (outputs < T.c) & (inputs < T.c))
         tl.store(dsummary + tap * C, tl.sum(weights * incoming, 2)[None], is_channel)
@@ -357,11 +354,8 @@ def csa_input_gradient(
             )
         below = load_row(readers, has_reader, row + 1, dt_stride, H)
         drow = load_float(drows + row * C + channel, is_channel)
-        if T.ahead:
-            values, incoming, logits, row_gate = upcoming
-            upcoming = load_streams(streams, (inside, is_column, is_channel), row + 1, H, W, T)
-        else:
-            values, incoming, logits, row_gate = load_streams(streams, (inside, is_column, is_channel), row, H, W, T)
+        values, incoming, logits, row_gate = upcoming
+        upcoming = load_streams(streams, (inside, is_column, is_channel), row + 1, H, W, T)
         gate = column_gate * row_gate
         total = dcolumn + incoming * tl.sigmoid(logits) + gate * u_gradient(values * gate, here[1], norm)
         total = dot3(top, below, dot3(middle, here, dot3(bottom, above, total))) + drow

@@ -170,7 +170,7 @@ def csa_summary(
     a1 = softmax_lanes(norm_bias, T)
     outputs, inputs = tl.arange(0, T.lanes)[None, :, None], tl.arange(0, T.lanes)[None, None, :]
     products = tl.zeros((T.groups, T.lanes, T.lanes), tl.float32)
-    for tap in tl.range(9, loop_unroll_factor=9 if T.lanes <= 16 else 1):
+    for tap in tl.range(9, loop_unroll_factor=T.unroll if T.lanes <= 16 else 1):
         # A tap above the centre never reads the last row, one below it the first; likewise for columns.
         row, column = tl.where(tap // 3 == 0, H - 1, 0), tl.where(tap % 3 == 0, width - 1, 0)
         skips_row, skips_column = (tap // 3 != 1) & is_channel, (tap % 3 != 1) & is_channel
@@ -245,15 +245,9 @@ def csa_output(
                 at(row + T.prefetch, token, group * T.c, H, W, C, T),
                 (column < width) & is_group & (row + T.prefetch < H),
             )
-        if T.ahead:
-            window, row_gate = next_window, next_gate
-            next_window = load_row(pointers, masks, row + 1, stride, H)
-            next_gate = load_float(gates + (row + 1) * C + channel, is_channel & (row < H))
-        else:
-            window, row_gate = (
-                load_row(pointers, masks, row, stride, H),
-                load_float(gates + row * C + channel, is_channel),
-            )
+        window, row_gate = next_window, next_gate
+        next_window = load_row(pointers, masks, row + 1, stride, H)
+        next_gate = load_float(gates + (row + 1) * C + channel, is_channel & (row < H))
         values = window[1]
         u = values * row_gate * column_gate
         complete = tl.sum(dot3(bottom, window, above), 1, keep_dims=True) + offset

@@ -14,33 +14,34 @@ class Setting(NamedTuple):
     per_thread: int  # elements of a tile, which decides the warps
     prefetch: int
     unroll: int = 1
-    ahead: int = 0
+    registers: int | None = None
 
 
 CHANNELS_LAST = {
-    "row_gates": Setting(64, 2, 8, 8, 0, 4),
-    "column_gates": Setting(64, 8, 1, 8, 0, 4),
-    "summary": Setting(64, 16, 1, 8, 0),
+    "row_gates": Setting(64, 4, 4, 8, 0, 4),
+    "column_gates": Setting(64, 8, 1, 8, 0, 2),
+    "summary": Setting(64, 8, 1, 4, 0, 3),
     "output": Setting(64, 8, 1, 8, 4),
     "logit_gradient": Setting(64, 8, 1, 8, 4),
-    "row_gradient": Setting(64, 2, 8, 8, 0, 2),
-    "input_gradient": Setting(64, 8, 1, 8, 4, 2),
+    "row_gradient": Setting(64, 4, 2, 8, 0, 4),
+    "input_gradient": Setting(64, 8, 1, 8, 4, 4),
+    "weight_gradients": Setting(64, 4, 1, 8, 0),
 }
 CONTIGUOUS = {
-    "row_gates": Setting(4, 4, 32, 16, 0),
-    "column_gates": Setting(4, 32, 1, 4, 0, 2),
-    "summary": Setting(64, 16, 1, 8, 0),
-    "output": Setting(4, 32, 1, 4, 0),
-    "logit_gradient": Setting(4, 32, 1, 4, 0),
-    "row_gradient": Setting(4, 4, 32, 16, 0),
-    "input_gradient": Setting(4, 32, 1, 4, 0),
+    **CHANNELS_LAST,
+    "row_gates": Setting(4, 8, 16, 16, 0, 2),
+    "column_gates": Setting(4, 16, 1, 8, 0, 2),
+    "output": Setting(4, 16, 1, 4, 0),
+    "logit_gradient": Setting(4, 16, 1, 8, 0),
+    "row_gradient": Setting(4, 2, 16, 8, 0),
+    "input_gradient": Setting(4, 16, 1, 4, 0, 4),
 }
 
 
 @cache
 def settings(
     channels: int, c: int, parts: tuple[int, ...], channels_last: bool
-) -> dict[str, tuple[Tiling, dict[str, int]]]:
+) -> dict[str, tuple[Tiling, dict[str, int | None]]]:
     """Each kernel's tiling and launch options."""
     lanes, chosen = power_of_two(c), {}
     for name, setting in (CHANNELS_LAST if channels_last else CONTIGUOUS).items():
@@ -48,7 +49,9 @@ def settings(
         groups, lines = width // lanes, max(setting.lines // max(width // 64, 1), 1)
         blocks = ceil_div(channels // c, groups)
         geometry = (channels_last, max(len(parts), 1), sum(parts), parts)
-        tiling = Tiling(channels, c, lanes, groups, blocks, *geometry, lines, setting.steps, *setting[4:])
+        tiling = Tiling(
+            channels, c, lanes, groups, blocks, *geometry, lines, setting.steps, setting.prefetch, setting.unroll
+        )
         warps = (
             lines
             * setting.steps
@@ -57,5 +60,8 @@ def settings(
         )
         warps = min(max(warps, lanes // 16, 1), 8)  # wide groups need threads for their c×c weights
         # On a constant input u − mean must be exactly 0, as rstd magnifies it; a fused multiply-add leaves a residue.
-        chosen[name] = tiling, {"num_warps": warps, "enable_fp_fusion": name != "logit_gradient"}
+        chosen[name] = (
+            tiling,
+            {"num_warps": warps, "maxnreg": setting.registers, "enable_fp_fusion": name != "logit_gradient"},
+        )
     return chosen

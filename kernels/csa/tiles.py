@@ -37,7 +37,6 @@ class Tiling(NamedTuple):
     steps: int  # positions of each line in a tile
     prefetch: int  # rows that the loops with stores ask L2 for in advance
     unroll: int  # of the loops without stores
-    ahead: int  # 1 loads each row a step early in the loops with stores
 
 
 @triton.jit

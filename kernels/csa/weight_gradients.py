@@ -57,6 +57,7 @@ def csa_weight_gradients(
     H: tl.tensor,
     W: tl.tensor,
     strips: tl.tensor,
+    blocks: tl.tensor,
     STRIP: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
@@ -67,7 +68,7 @@ def csa_weight_gradients(
     """
     C: tl.constexpr = T.channels
     G: tl.constexpr = T.channels // T.c
-    ROWS: tl.constexpr = max(1024 // T.lanes, 16)
+    ROWS: tl.constexpr = max(T.lines * 64 // T.lanes, 16 * max(16 // T.lanes, 1))
     tap, grid = tl.program_id(0) % 9, (tl.program_id(0) // 9).to(tl.int64)
     sample, part = grid // T.parts, (grid % T.parts).to(tl.int32)
     _, _, width, first_line = part_of(part, H, W, T)
@@ -86,11 +87,11 @@ def csa_weight_gradients(
 
     dtaps = tl.zeros((ROWS, T.lanes), tl.float32)
     dt_sum, dnorm_weight, dnorm_bias = dtaps, dtaps, dtaps
-    partials = tl.cdiv(width, STRIP) * T.blocks
+    partials = tl.cdiv(width, STRIP) * blocks
     for start in range(0, partials, ROWS):
         row = start + tl.arange(0, ROWS)[:, None]
         dtaps += load_float(
-            dstencil + ((grid * strips * T.blocks + row) * 9 + tap) * T.c + lane, (row < partials) & is_lane
+            dstencil + ((grid * strips * blocks + row) * 9 + tap) * T.c + lane, (row < partials) & is_lane
         )
     for start in range(0, G, ROWS):
         row = start + tl.arange(0, ROWS)[:, None]

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from fastfusion.kernels.constants import constants
 from fastfusion.kernels.dense import contiguous
-from fastfusion.kernels.launch import ceil_div, dot_precision, launch, power_of_two
+from fastfusion.kernels.launch import ceil_div, dot_precision, gpu, launch, power_of_two
 from fastfusion.kernels.pooled_attention.map_kernels import map_from_scores, rotate_heads, score_gradients
-from fastfusion.kernels.pooled_attention.products import mix_tokens, token_products
+from fastfusion.kernels.pooled_attention.products import Tiling, mix_tokens, token_products
 from fastfusion.kernels.pooled_attention.settings import settings
 from fastfusion.kernels.rope import rope_table
 from fastfusion.shapes import padded_tokens
@@ -20,40 +20,55 @@ def _strides(x: Tensor, axes: int = 4) -> tuple[int, ...]:
     return tuple(0 if size == 1 else stride for size, stride in zip(x.shape[:axes], x.stride(), strict=False))
 
 
+def _settings(product: str, tokens: int, x: Tensor) -> tuple[Tiling, dict[str, int]]:
+    return settings(product, tokens, x.element_size() == 2, dot_precision(x), gpu(x).capability)
+
+
 def _token_products(product: str, a: Tensor, b: Tensor, out: Tensor) -> None:
     """a [B,H,M,S,C], b [B,H,N,S,C] -> out [B,H,M,padded N]"""
     (batch, heads, rows, segments, channels), tokens = a.shape, b.shape[2]
-    tiling, options = settings(product, tokens, a.element_size() == 2, dot_precision(a))
+    tiling, options = _settings(product, tokens, a)
     tiles = ceil_div(rows, tiling.rows) * ceil_div(tokens, tiling.tokens + tiling.more_tokens)
     operands = (a, _strides(a), b, _strides(b), out, _strides(out, 3))
     sizes = (heads, rows, tokens, out.shape[3], segments, channels)
     launch(token_products, (batch * heads * tiles,), *operands, *sizes, constants(tiling), **options)
 
 
+def _token_tiles(product: str, out: Tensor) -> int:
+    tiling, _ = _settings(product, out.shape[2], out)
+    return ceil_div(out.shape[2], tiling.tokens + tiling.more_tokens)
+
+
 def _mix_tokens(
-    product: str, map: Tensor, x: Tensor, out: Tensor, table: Tensor | None = None, scale: float = 1.0
+    product: str,
+    map: Tensor,
+    x: Tensor,
+    out: Tensor,
+    sums: Tensor | None = None,
+    table: Tensor | None = None,
+    scale: float = 1.0,
 ) -> None:
     """map [B,H,N or padded,K or padded], x [B,H,K,S,C] -> out [B,H,N,S,C]"""
     batch, heads, tokens, segments, channels = out.shape
-    tiling, options = settings(product, tokens, x.element_size() == 2, dot_precision(x))
-    tiles = ceil_div(segments * channels, tiling.rows) * ceil_div(tokens, tiling.tokens + tiling.more_tokens)
-    operands = (x, _strides(x), map, _strides(map), tuple(map.shape[2:]), out, _strides(out), table, scale)
+    tiling, options = _settings(product, tokens, x)
+    tiles = ceil_div(segments * channels, tiling.rows) * _token_tiles(product, out)
+    operands = (x, _strides(x), map, _strides(map), tuple(map.shape[2:]), out, _strides(out), sums, table, scale)
     sizes = (heads, tokens, x.shape[2], segments, channels)
     launch(mix_tokens, (batch * heads * tiles,), *operands, *sizes, constants(tiling), **options)
 
 
-def _rotate(x: Tensor, table: Tensor | None, out: Tensor) -> None:
+def _rotate(x: Tensor, bias: Tensor | None, table: Tensor | None, out: Tensor) -> None:
     batch, segments, tokens, heads, head_size = x.shape
     lanes = power_of_two(head_size)
     rows = max(_TILE // lanes, 1)
     grid = (batch * ceil_div(tokens * heads * segments, rows),)
     sizes = (out.stride(1), segments, tokens, heads, head_size, lanes, rows)
-    launch(rotate_heads, grid, x, _strides(x, 5), table, out, *sizes)
+    launch(rotate_heads, grid, x, _strides(x, 5), *contiguous(bias), table, out, *sizes)
 
 
-def _map_tile(scores: Tensor, activation: str) -> tuple[int, int, int, str, int, int]:
+def _map_tile(scores: Tensor, activation: str, size: int = _TILE) -> tuple[int, int, int, str, int, int]:
     _, tokens, heads, padded = scores.shape
-    return tokens, padded, heads, activation, power_of_two(padded), max(_TILE // power_of_two(padded), 1)
+    return tokens, padded, heads, activation, power_of_two(padded), max(size // power_of_two(padded), 1)
 
 
 def forward(
@@ -63,6 +78,7 @@ def forward(
     prior: Tensor | None,
     alpha: Tensor | None,
     betas: Tensor | None,
+    bias: Tensor | None,
     beta: float,
     rope_base: float | None,
     scale: float,
@@ -73,10 +89,10 @@ def forward(
     table = None if rope_base is None else rope_table(tokens, head_size, rope_base, q.device)
     rotated = q.new_empty((batch, tokens, 2, heads, segments, head_size))
     if k is None:
-        _rotate(q.flatten(3, 4), table, rotated)
+        _rotate(q.flatten(3, 4), bias, table, rotated)
     else:
-        _rotate(q, table, rotated[:, :, 0])
-        _rotate(k, table, rotated[:, :, 1])
+        _rotate(q, None, table, rotated[:, :, 0])
+        _rotate(k, None, table, rotated[:, :, 1])
     map = q.new_empty((batch, tokens, heads, padded_tokens(tokens)))
     scores = torch.empty_like(map, dtype=torch.float32)
     queries, keys = rotated.permute(2, 0, 3, 1, 4, 5)
@@ -96,20 +112,21 @@ def map_backward(
     rope_base: float | None,
     scale: float,
     activation: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the packed qk, of the prior, and of alpha and beta as [2,H]."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of the packed qk, of the prior, of alpha and beta as [2,H], and of qk's bias."""
     batch, tokens, _, heads, segments, head_size = rotated.shape
     dscores, dqk = rotated.new_empty(dmap.shape), rotated.new_empty((batch, segments, tokens, 2, heads, head_size))
     dprior, dper_head = scores.new_empty((heads, tokens, tokens)), scores.new_empty((tokens, 2, heads))
     tensors = (scores, *contiguous(alpha, betas), dscores, dprior, dper_head)
-    tile = _map_tile(scores, activation)
-    launch(score_gradients, (tokens * heads,), dmap.contiguous(), *tensors, beta, scale, batch, *tile)
+    tile = _map_tile(scores, activation, 2 * _TILE)
+    launch(score_gradients, (tokens * heads,), dmap.contiguous(), *tensors, beta, scale, batch, *tile, num_warps=8)
 
     table = None if rope_base is None else rope_table(tokens, head_size, rope_base, dmap.device)
     (queries, keys), (dq, dk) = rotated.permute(2, 0, 3, 1, 4, 5), dqk.permute(3, 0, 4, 2, 1, 5)
-    _mix_tokens("dqk", dscores.permute(0, 2, 1, 3), keys, dq, table, scale)
-    _mix_tokens("dqk", dscores.permute(0, 2, 3, 1), queries, dk, table, scale)
-    return dqk, dprior, dper_head.sum(0)
+    dbias = scores.new_empty((batch * _token_tiles("dqk", dq) * segments, 2, heads, head_size))
+    _mix_tokens("dqk", dscores.permute(0, 2, 1, 3), keys, dq, dbias[:, 0], table, scale)
+    _mix_tokens("dqk", dscores.permute(0, 2, 3, 1), queries, dk, dbias[:, 1], table, scale)
+    return dqk, dprior, dper_head.sum(0), dbias.sum(0)
 
 
 def _by_token(x: Tensor) -> Tensor:

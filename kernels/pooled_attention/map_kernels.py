@@ -10,6 +10,7 @@ from fastfusion.kernels.rope import rotate
 def rotate_heads(
     x: tl.tensor,
     strides: tl.tuple,
+    bias: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
     token_stride: tl.tensor,
@@ -28,6 +29,8 @@ def rotate_heads(
     inside = (token < L) & (lane < D)
     x += batch * strides[0] + segment.to(tl.int64) * strides[1] + token.to(tl.int64) * strides[2]
     values = tl.load(x + head.to(tl.int64) * strides[3] + lane.to(tl.int64) * strides[4], inside, 0.0)
+    if bias is not None:
+        values = values.to(tl.float32) + tl.load(bias + head * D + lane, inside, 0.0).to(tl.float32)
     if table is not None:
         values = rotate(values, tl.load(table + token * D + lane, inside, 0.0), 1.0)
     tl.store(out + (batch * L + token) * token_stride + (head * S + segment) * D + lane, values, inside)
@@ -46,11 +49,13 @@ def activate(scores: tl.tensor, is_key: tl.tensor, beta: tl.tensor, ACTIVATION: 
         log_beta = tl.where(beta > 0, tl.log(tl.maximum(beta, 1e-37)), -float("inf"))
         top = tl.maximum(tl.max(scores, 1, keep_dims=True), log_beta)
         weights, one = tl.exp(scores - top), tl.exp(tl.minimum(-top, 87.0))  # 0·exp(large) must stay 0
-        inverse = 1 / (tl.sum(weights, 1, keep_dims=True) + beta * one)
+        inverse = tl.where(beta < 0, float("nan"), 1.0) / (tl.sum(weights, 1, keep_dims=True) + beta * one)
         return weights * inverse, one * inverse
     elif ACTIVATION == "tanh":  # noqa: RET505  Triton compiles what follows a return
         decay = tl.exp(-2 * tl.abs(scores))
-        return tl.where(scores < 0, decay - 1, 1 - decay) / (1 + decay), 0.0
+        small = tl.where(tl.abs(scores) < 0.1, scores, 0.0)  # there 1 − decay cancels, and the series does not
+        series = small * (1 - small * small * (1 / 3 - small * small * (2 / 15)))
+        return tl.where(tl.abs(scores) < 0.1, series, tl.where(scores < 0, decay - 1, 1 - decay) / (1 + decay)), 0.0
     else:
         return tl.where(scores < 0, 0.0, scores), 0.0
 

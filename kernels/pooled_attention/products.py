@@ -107,12 +107,14 @@ def store_tokens(
     feature: tl.tensor,
     S: tl.tensor,
     C: tl.constexpr,
-) -> None:
+) -> tl.tensor:
+    """Returns the sum over the tokens of what it stored."""
     values = tl.trans(total.to(out.dtype.element_ty))  # rounded first: the transpose goes through shared memory
     inside = (token < N)[:, None] & (feature < S * C)[None, :]
     if table is not None:
         values = rotate(values, tl.load(table + token[:, None] * C + (feature % C)[None, :], inside, 0.0), -1.0)
     tl.store(out + at(token, feature, strides, C), values, inside)
+    return tl.sum(tl.where(inside, values.to(tl.float32), 0.0), 0)
 
 
 @triton.jit(do_not_specialize=["S"])
@@ -124,6 +126,7 @@ def mix_tokens(
     map_shape: tl.tuple,
     out: tl.tensor,
     out_strides: tl.tuple,
+    sums: tl.tensor,
     table: tl.tensor,
     scale: tl.tensor,
     heads: tl.tensor,
@@ -136,6 +139,7 @@ def mix_tokens(
     """out[n] = scale · Σ_k map[n,k]·x[k], turned back through RoPE if there is a table.
 
     It is computed transposed: the tensor cores take rows in 64s but columns in 8s, so the tokens go to the columns.
+    `sums` is one half of [batch, token tiles, S, 2, heads, C], for the sums of out over each tile's tokens.
     """
     batch, head, first_feature, first_token = locate(tl.cdiv(S * C, T.rows), N, heads, T)
     x += batch * x_strides[0] + head * x_strides[1]
@@ -153,6 +157,10 @@ def mix_tokens(
             more_right = load_map(map, map_strides, map_shape, more_n, k)
             more_total = tl.dot(left, more_right, more_total, input_precision=T.precision)
     out += batch * out_strides[0] + head * out_strides[1]
-    store_tokens(out, out_strides, total * scale, table, n, N, feature, S, C)
+    stored = store_tokens(out, out_strides, total * scale, table, n, N, feature, S, C)
     if T.more_tokens > 0:
-        store_tokens(out, out_strides, more_total * scale, table, more_n, N, feature, S, C)
+        stored += store_tokens(out, out_strides, more_total * scale, table, more_n, N, feature, S, C)
+    if sums is not None:
+        token_tiles = tl.cdiv(N, T.tokens + T.more_tokens)
+        tile = (batch * token_tiles + tl.program_id(0) % token_tiles) * S + feature // C
+        tl.store(sums + tile * 2 * heads * C + head * C + feature % C, stored, feature < S * C)

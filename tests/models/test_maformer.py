@@ -60,6 +60,7 @@ def test_backends_agree_on_logits_gradients_and_statistics(options, device):
     torch.testing.assert_close(result, exact, rtol=1e-4, atol=2e-5, check_dtype=False)
     if not options:
         assert launches["csa_output"] == launches["csa_input_gradient"] == 4
+        assert launches["sum_terms"] == 2
         assert launches["map_from_scores"] == launches["score_gradients"] == 2
         assert launches["batch_norm_output"] == launches["batch_norm_input_gradient"] == 9
 
@@ -150,6 +151,21 @@ def test_rounded_body_counts_are_few_and_never_too_small():
     rounded = [models.round_up_bodies(bodies, 64) for bodies in range(65)]
     assert all(bodies <= bound <= min(bodies + 3, 64) for bodies, bound in enumerate(rounded))
     assert len(set(rounded)) == 17
+
+
+def test_the_weights_can_be_made_channels_last():
+    model, x = small().eval(), torch.randn(1, 3, 6, 6, 1)
+    torch.testing.assert_close(model(x), model.to(memory_format=torch.channels_last)(x))
+
+
+@pytest.mark.gpu
+def test_compiles_with_cuda_graphs_from_the_first_call(monkeypatch):
+    monkeypatch.setattr("fastfusion.kernels.rope._tables", {})
+    model, x = small((8,), mag=False).cuda().eval(), torch.randn(2, 3, 6, 6, 1, device="cuda")
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    with torch.no_grad():
+        results = [compiled(x).clone() for _ in range(3)]
+        torch.testing.assert_close(results, [model(x)] * 3, rtol=1e-2, atol=1e-3)  # cuDNN may take TF32
 
 
 def test_folding_keeps_the_function():

@@ -171,6 +171,14 @@ def test_checkpointing_gives_the_same_bits(case):
 
 
 @typical
+def test_offloading_may_change_the_strides_of_saved_tensors(case):
+    arguments = draw(case)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        outputs = fused(case)(**arguments)
+    assert_accurate(case, differentiate(outputs, arguments))
+
+
+@typical
 def test_inference_mode(case):
     with torch.inference_mode():
         output = as_tuple(fused(case)(**changed(draw(case), torch.clone)))[0]

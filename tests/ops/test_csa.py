@@ -49,7 +49,7 @@ def test_mag_is_one_csa_for_each_part():
     y, first = module(x), 0
     for index, part in enumerate(layouts.resolve("ntu25").parts):
         tokens = [frame * 25 + first + joint for frame in range(6) for joint in range(len(part))]
-        weights = [weight[index] for weight in module.parameters()]
+        weights = [weight[index] for weight in module.weights()]
         torch.testing.assert_close(y[..., tokens], reference.csa(x[..., tokens], *weights))
         first += len(part)
 

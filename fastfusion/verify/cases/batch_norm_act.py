@@ -67,6 +67,13 @@ CASES = [
     _case("constant", (4, 16, 30), lambda shape: torch.full(shape, 0.75), changes=NO_BIAS),
     _case("zeros", (4, 16, 30), torch.zeros, changes=NO_BIAS),
     _case("MAFormer", (16, 256, 20, 150), changes={"negative_slope": 1.0}, gpu_only=True),
-    _case("MAFormer, with its activation", (2, 256, 20, 150), gpu_only=True, compiled_offline=BFLOAT16),
+    # Among this many float32 values one rounds across the kink, where the gradient jumps; which one is chance.
+    _case(
+        "MAFormer, with its activation",
+        (2, 256, 20, 150),
+        dtypes=(torch.float16, *BFLOAT16),
+        gpu_only=True,
+        compiled_offline=BFLOAT16,
+    ),
     Case("bias_act", "4×5×3", _draw_bias_act, batched=("x", "residual"), compiled_offline=BFLOAT16),
 ]

@@ -38,6 +38,7 @@ def _case(
         }
         return {
             **{name: tensors[name] for name in _TENSORS[operator]},
+            **({"bias": Parameter(torch.randn(2, heads, head_size))} if operator.endswith("packed") else {}),
             "alpha": Parameter(torch.randn(heads)),
             "prior": Parameter(torch.randn(heads, tokens, tokens) / tokens),
             "beta": Parameter(0.5 + torch.rand(heads)),
@@ -50,7 +51,7 @@ def _draw_apply_map() -> dict[str, Any]:
     return {"map": torch.randn(2, 2, 5, 5), "x": torch.randn(2, 2, 5, 16)}
 
 
-BARE = {"alpha": None, "prior": None, "beta": 0.0, "rope": False, "scale": 0.1}
+BARE = {"bias": None, "alpha": None, "prior": None, "beta": 0.0, "rope": False, "scale": 0.1}
 
 CASES = [
     *(_case("2×2×5", (2, 2, 5, 2, 16, 16), operator, typical=True) for operator in _TENSORS),
@@ -61,9 +62,10 @@ CASES = [
     _case("plain softmax, odd head size", (1, 2, 19, 2, 5, 8), changes=BARE),
     _case("fixed beta", (9, 2, 19, 1, 8, 8), changes={"beta": 1.5, "rope_base": 100.0}),
     _case("tanh", (1, 2, 19, 2, 8, 8), changes={"activation": "tanh", "beta": 1.0}, compiled_offline=BFLOAT16),
+    _case("tanh of small scores", (1, 2, 5, 1, 4, 8), changes={"activation": "tanh", "beta": 1.0, "scale": 1e-3}),
     _case("ReLU", (1, 2, 19, 2, 8, 8), changes={"activation": "relu", "beta": 1.0}),
-    _case("logits of ±1e4", (1, 2, 19, 2, 8, 8), shared_logit=1e4, changes={"rope": False}),
-    _case("zeros", (1, 2, 19, 2, 8, 8), size=0.0),
+    _case("logits of ±1e4", (1, 2, 19, 2, 8, 8), shared_logit=1e4, changes={"bias": None, "rope": False}),
+    _case("zeros", (1, 2, 19, 2, 8, 8), size=0.0, changes={"bias": None}),
     _case("MAFormer, width 64", (2, 20, 150, 3, 16, 64), gpu_only=True, compiled_offline=FLOAT32),
     _case("MAFormer, width 128", (2, 20, 150, 3, 32, 128), gpu_only=True),
     _case("MAFormer, width 256", (2, 20, 150, 3, 64, 256), gpu_only=True, compiled_offline=BFLOAT16),
