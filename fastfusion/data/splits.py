@@ -27,7 +27,10 @@ def hold_out(
         reason = "no subject can be held out without losing a class"
     held = _choose(labels, _groups(recordings, digests), share, random, stratified=True)
     if not held.any():
-        return held, "nothing is held out, as each recording is the only one of some class"
+        return held, (
+            "nothing is held out, as each recording is the only one of some class "
+            "(a manifest's recording column can divide a long one)"
+        )
     return held, f"{reason}, so a stratified {held.mean():.0%} of the clips is held out, in whole recordings"
 
 

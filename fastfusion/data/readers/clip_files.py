@@ -94,7 +94,7 @@ def modality_by_name(source: Source, name: str) -> str | None:
         for modality in ("skeleton", "inertial"):
             if MODALITY_WORDS[modality].fullmatch(word):
                 # "sensor2" may be a camera, and an array's shape is quick to check.
-                doubtful = modality == "inertial" and (source.suffix == ".npy" or word.startswith("sensor"))
+                doubtful = modality == "inertial" and (source.suffix == ".npy" or word in ("sensor", "sensors", "mag"))
                 return (doubtful and modality_by_contents(source)) or modality
     return None
 

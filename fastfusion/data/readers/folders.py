@@ -28,7 +28,7 @@ _WORDS = "|".join(word.pattern for word in MODALITY_WORDS.values())
 _MODALITY_WORD = re.compile(rf"(?:(?<![^\W\d_])|(?<=[a-z])(?=[A-Z]))(?i:{_WORDS})(?![^\W\d_])")
 _SUBJECT_IN_NAME = re.compile(r"(?<![a-z])(?:subject|subj|participant)[-_ ]?0*([0-9]+)", re.IGNORECASE)
 _SUBJECT_FOLDER = re.compile(r"(?:subject|subj|participant|person|user|s|p)[-_ ]?0*([0-9]+)", re.IGNORECASE)
-_PAPERWORK = re.compile(r"readme|licen[cs]e|notes?|meta|metadata|annotations?", re.IGNORECASE)
+_PAPERWORK = re.compile(r"readme|licen[cs]e|notes?|meta|metadata|annotations?|labels|classes", re.IGNORECASE)
 
 Parts = tuple[str, ...]
 
@@ -78,7 +78,7 @@ def _locate(parts: Parts, source: Source) -> tuple[_Place, str | None]:
         outer = folders.pop(0)
         side, kind = side_named(outer) or side, f"{kind}/{outer}"
         subject = outer if _SUBJECT_FOLDER.fullmatch(outer) else subject
-    if side_named(folders[0]) in ("train", "test") or _SUBJECT_IN_NAME.fullmatch(folders[0]):
+    if side_named(folders[0]) in ("train", "test") or _SUBJECT_FOLDER.fullmatch(folders[0]):
         raise InputError(f"{source}: is in no class folder; expected {folders[0]}/<class>/<clip>, or a manifest")
     name = "/".join([*folders[1:], parts[-1].rpartition(".")[0]])
     # The files of one clip differ only in the word that names their modality.

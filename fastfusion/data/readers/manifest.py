@@ -30,7 +30,7 @@ _COLUMNS = {
     "inertial": rf"(inertial|imu|{SENSOR_WORD.pattern})(path|file)?",
     "rgb": r"(rgb|video)(path|file)?",
     "path": r"path|file|filename|filepath",
-    "subject": r"(subject|participant|performer|person|user)(id)?",
+    "subject": r"(subject|participant|performer|person|user)(id|name|number|no|code)?",
     "split": r"split|subset|set",
     "recording": r"recording(id)?",
     "start": r"start(frame|time|s|sec|seconds)?",
