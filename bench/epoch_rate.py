@@ -78,6 +78,8 @@ def _measure(label: str, name: str, layout: str, persons: int, clips: int, resid
         loop.run()
     seconds = standing.history[-1]["seconds"] - standing.history[SKIPPED_EPOCHS - 1]["seconds"]
     in_epoch = 1e3 * seconds / (TIMED_EPOCHS * loop.steps_per_epoch)
+    del learner, loop  # and their graph's memory
+    torch.cuda.empty_cache()
 
     bare = Learner(task, model, FixedBatch({"skeleton": sampler(np.arange(recipe.batch_size))}), world, dtype)
     labels = torch.tensor(dataset.labels[: recipe.batch_size], device=world.device)

@@ -28,11 +28,13 @@ def run(*command, **options):
 
 @pytest.fixture
 def checkout(tmp_path):
-    """A repository of the tracked files, with no build products."""
+    """A repository of the working tree, with no build products."""
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
     copy = tmp_path / "checkout"
-    for name in run("git", "ls-files", "-z", cwd=ROOT).strip("\0").split("\0"):
+    for name in (
+        run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).strip("\0").split("\0")
+    ):
         if (ROOT / name).exists():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, copy / name, follow_symlinks=False)

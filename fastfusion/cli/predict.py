@@ -1,6 +1,7 @@
 """`fastfusion predict`."""
 
 import dataclasses
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,6 +10,7 @@ import typer
 from fastfusion.cli.options import DeviceOption, JsonOption, PrecisionOption
 from fastfusion.cli.output import say, say_json
 from fastfusion.errors import InputError
+from fastfusion.training.text import printable
 
 if TYPE_CHECKING:
     from fastfusion.training import Predictor, SlidingWindow
@@ -53,6 +55,8 @@ def predict(
         _label_recordings(training.SlidingWindow(predictor, **given), clips, as_json)
     else:
         _label_clips(predictor, clips, as_json)
+        for note in predictor.notes:
+            print(printable(note), file=sys.stderr)
 
 
 def _one_clip(parts: list[str]) -> dict[str, Path | list[Path]]:

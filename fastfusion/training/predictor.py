@@ -42,6 +42,7 @@ class Predictor:
         chosen = choose_device(device)
         self.ensemble = Ensemble(open_runs(runs), chosen, choose_dtype(precision, chosen))
         self.classes = self.ensemble.classes
+        self.notes: list[str] = []  # what was mended in the clips of the latest call
         self.tasks = [member.task for member in self.ensemble.members]
         self.modalities = tuple(dict.fromkeys(modality for task in self.tasks for modality in task.modalities))
 
@@ -58,6 +59,7 @@ class Predictor:
     def probabilities(self, clips: Iterable[RawClip]) -> np.ndarray:
         """[clips, classes]."""
         clips = [clips] if isinstance(clips, str | Path | Mapping) else list(clips)
+        self.notes = []
         logits = np.empty((len(clips), len(self.classes)))
         for start in range(0, len(clips), CHUNK):
             logits[start : start + CHUNK] = self._logits([self.by_modality(c) for c in clips[start : start + CHUNK]])
@@ -84,5 +86,6 @@ class Predictor:
                 if not all(own):
                     raise InputError(f"each clip needs at least one of {', '.join(modalities)}")
                 read[key] = data.read_clips(own, clip_format)
+                self.notes = list(dict.fromkeys([*self.notes, *read[key].notes]))
             logits.append(member.logits(member.feed(read[key]), np.arange(len(clips))))
         return self.ensemble.combine(logits)

@@ -16,24 +16,24 @@ SPLITS = ("train", "val", "test")
 def fingerprint(dataset: Dataset) -> str:
     """Changes when any clip's content, label or place does."""
     digest = hashlib.sha256("\n".join(dataset.classes).encode(errors="replace"))
-    for array in (_digests(dataset), dataset.labels):
+    for array in (dataset.modality_digests(), dataset.labels):
         digest.update(array.tobytes())
     return digest.hexdigest()
 
 
 def among(dataset: Dataset, clips: np.ndarray, known: np.ndarray) -> np.ndarray:
     """For each of these clips, whether the content hash of any of its modalities is in `known`."""
-    digests = _digests(dataset)[clips]
+    digests = dataset.modality_digests()[clips]
     return (np.isin(digests, known) & (digests != 0)).any(axis=1)
 
 
 def copies_of_training_clips(dataset: Dataset, clips: np.ndarray) -> np.ndarray:
-    return among(dataset, clips, _digests(dataset)[dataset.splits["train"]])
+    return among(dataset, clips, dataset.modality_digests()[dataset.splits["train"]])
 
 
 def write_split(path: Path, dataset: Dataset, inherited: np.ndarray) -> None:
     """A clip is a row [index, name, hash of each modality]. `inherited` is what earlier runs learned from."""
-    digests = _digests(dataset)
+    digests = dataset.modality_digests()
     splits = {
         split: [[index, dataset.names[index], *_spelled(digests[index])] for index in dataset.splits[split].tolist()]
         for split in SPLITS
@@ -66,10 +66,6 @@ class SplitRecord:
         """Whether the dataset has the same clips in the same splits, whatever they are now called."""
         same_clips = self.fingerprint == fingerprint(dataset)
         return same_clips and all(np.array_equal(clips, dataset.splits[name]) for name, clips in self.clips.items())
-
-
-def _digests(dataset: Dataset) -> np.ndarray:
-    return dataset.digests()[:, None]
 
 
 def _spelled(digests: np.ndarray) -> list[str]:

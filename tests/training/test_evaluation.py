@@ -2,6 +2,7 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from fastfusion import data, training
@@ -50,3 +51,10 @@ def test_an_ablation_of_a_mixed_ensemble_hides_the_modality_from_every_member(tr
     np.testing.assert_allclose(together.ablated_logits["without skeleton"], alone.ablated_logits["without skeleton"])
     expected = (alone.ablated_logits["without inertial"] + 0.6 * training.evaluate(trained).logits) / 1.6
     np.testing.assert_allclose(together.ablated_logits["without inertial"], expected, atol=1e-5)
+
+
+def test_training_clips_are_recognised_by_any_of_their_modalities(clips, tmp_path):
+    train_ucfformer(tmp_path / "run", clips)
+    manifest = pd.read_csv(clips / "manifest.csv").drop(columns=["skeleton", "split"])
+    manifest.assign(inertial=[clips / file for file in manifest.inertial]).to_csv(tmp_path / "sensor.csv", index=False)
+    assert training.evaluate(tmp_path / "run", tmp_path / "sensor.csv").scores()["clips"] == 8

@@ -59,8 +59,9 @@ def test_one_frame_and_missing_joints_give_probabilities(trained, clips):
     clip = np.load(skeleton_files(clips)[0])
     holed = clip.copy()
     holed[..., 5:9, 3, :] = np.nan
-    probabilities = training.Predictor(trained).probabilities([clip[..., :1, :, :], holed])
-    np.testing.assert_allclose(probabilities.sum(axis=1), 1)
+    predictor = training.Predictor(trained)
+    np.testing.assert_allclose(predictor.probabilities([clip[..., :1, :, :], holed]).sum(axis=1), 1)
+    assert any("4 missing joint" in note for note in predictor.notes)
 
 
 def test_a_clip_that_does_not_fit_is_refused(trained):
