@@ -23,7 +23,13 @@ from fastfusion.reference.csa_collapsed import collapsed_csa
 SHAPE, CLASSES = (32, 3, 120, 25, 2), 60
 PROBLEM = "×".join(map(str, SHAPE))
 SKIPPING = f"{OURS}, NTU-60's mix of bodies"
-PEERS = ("eager + graph", "compiled + graph", "compiled, collapsed CSA + graph")
+# Compiling the whole model takes minutes; by block, equal blocks share one compile.
+PEERS = (
+    "eager + graph",
+    "compiled whole + graph",
+    "compiled by block + graph",
+    "collapsed CSA, compiled by block + graph",
+)
 
 
 def _gradients(model: nn.Module, forward: Callable[[], Tensor], labels: Tensor, half: bool = True) -> list[Tensor]:
@@ -71,7 +77,11 @@ def _prepare(name: str, initial: nn.Module, labels: Tensor, x: Tensor, bodies: i
     truth, model = _exact(initial, x, labels), copy.deepcopy(initial)
     if name != OURS:
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    forward = partial(torch.compile(model, dynamic=False) if "compiled" in name else model, x, bodies)
+    if "compiled" in name:
+        torch.compiler.reset()
+        for module in model.get_submodule("blocks").children() if "by block" in name else [model]:
+            module.compile(dynamic=False, fullgraph=True)
+    forward = partial(model, x, bodies)
     with ExitStack() as stack:
         stack.enter_context(use_backend("fused" if name == OURS else "reference"))
         stack.enter_context(tabulated_rope(6 * SHAPE[3], [16, 32, 64]))
@@ -81,7 +91,8 @@ def _prepare(name: str, initial: nn.Module, labels: Tensor, x: Tensor, bodies: i
         start = time.perf_counter()
         logits, gradient = _gradients(model, forward, labels)
         errors = relative_error([logits], truth[:1]), relative_error([gradient], truth[1:])
-        note = f"first step {time.perf_counter() - start:.0f} s; logits off by {errors[0]:.1%}, gradient by {errors[1]:.1%}"
+        seconds = time.perf_counter() - start
+        note = f"first step {seconds:.0f} s; logits off by {errors[0]:.1%}, gradient by {errors[1]:.1%}"
         if errors[0] > TOLERANCE or errors[1] > 3 * TOLERANCE:  # rounding grows on the way back through 8 blocks
             raise ValueError(f"{name} gives a wrong result: {note}")
         step = training_step(model, forward, labels)
@@ -90,14 +101,14 @@ def _prepare(name: str, initial: nn.Module, labels: Tensor, x: Tensor, bodies: i
 
 
 def measure(match: str = "", peers: bool = True) -> Iterator[Row]:
-    """Here `match` picks among the peers, each of which is timed in alternation with ours."""
+    """Here `match` picks the peers whose names start with it, each of which is timed in alternation with ours."""
     if not torch.cuda.is_available():
         yield Row("maformer", PROBLEM, "", None, note="needs a GPU")
         return
     torch.manual_seed(0)
     initial = models.MAFormer(CLASSES).cuda()
     x, labels = torch.randn(SHAPE, device="cuda"), torch.randint(CLASSES, SHAPE[:1], device="cuda")
-    names = [*(peer for peer in PEERS if peers and match in peer), OURS]
+    names = [*(peer for peer in PEERS if peers and peer.startswith(match)), OURS]
     steps = {name: _prepare(name, initial, labels, x, None) for name in names}
     steps[SKIPPING] = _prepare(OURS, initial, labels, *_with_absent_bodies(x))
     for name, microseconds in device_times({name: step for name, (step, _, _) in steps.items()}, rounds=7).items():

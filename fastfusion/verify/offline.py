@@ -68,6 +68,15 @@ def describe(binary: Any) -> str:
     return f"{binary.name:32} {registers:>3} registers {spilled:>5} B spilled {binary.metadata.shared:>6} B shared"
 
 
+def fault(binary: Any, gpu: launch.Gpu) -> str | None:
+    """Why a compiled kernel must not ship, if there is a reason."""
+    if binary.metadata.shared > gpu.shared_memory:
+        return "DOES NOT FIT"
+    # Triton 3.6 can give a warp's four threads more of a dot's inner axis than there is, and the result is wrong.
+    operands = re.findall(r"tt\.dot .*? : tensor<\d+x(\d+)x[^>]*kWidth = (\d+)", binary.asm["ttgir"])
+    return "MISCOMPILED DOT" if any(4 * int(width) > int(depth) for depth, width in operands) else None
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("operators", nargs="*", help="default: all")
@@ -79,7 +88,7 @@ def main() -> int:
     jobs = [(case, dtype) for case in cases for dtype in case.compiled_offline]
     if not jobs:
         parser.error(f"nothing to compile for {', '.join(options.operators)}")
-    too_large = 0
+    faults = 0
     for gpu in (GPUS[capability] for capability in options.arch or GPUS):
         for case, dtype in jobs:
             with compiling_for(gpu) as compiled:
@@ -87,10 +96,9 @@ def main() -> int:
                 differentiate(fused(case)(**arguments), arguments)
             print(f"sm_{gpu.capability} {case.name}, {dtype}")
             for binary in compiled.values():
-                fits = binary.metadata.shared <= gpu.shared_memory
-                too_large += not fits
-                print(f"  {describe(binary)}{'' if fits else '  DOES NOT FIT'}", flush=True)
-    return 1 if too_large else 0
+                faults += (reason := fault(binary, gpu)) is not None
+                print(f"  {describe(binary)}  {reason or ''}", flush=True)
+    return 1 if faults else 0
 
 
 if __name__ == "__main__":
