@@ -192,11 +192,12 @@ def test_frozen_features_are_computed_once_for_all_epochs_and_later_runs(filmed,
         "input.dropout=0",
         f"model.backbones_from={sensors_run}",
         "model.skeleton.frozen=true",
-        "data.modalities=[skeleton,rgb]",
+        "data.modalities=[rgb,skeleton]",
     )
     train(tmp_path / "first", filmed, *frozen)
     assert sum(seen) == 2 * 32
     train(tmp_path / "again", filmed, *frozen)
+    train(tmp_path / "alone", filmed, "data.modalities=[rgb]")
     train(tmp_path / "other", filmed, *frozen, "model.fusion=sequential")
     assert sum(seen) == 2 * 32
     assert same_weights(tmp_path / "first", tmp_path / "again")

@@ -221,7 +221,11 @@ class UCFFormerTask(Task):
     def _about(self, modality: str) -> str:
         """All that a backbone's features depend on, besides its weights and the clip."""
         settings = (getattr(self.sampling, modality), getattr(self.recipe.model, modality))
-        return repr((self.sampling.steps, *settings, self.format.to_dict(), self.facts.get(modality)))
+        form = {
+            "skeleton": (self.format.layout, self.format.channels, self.format.persons),
+            "inertial": self.facts["inertial"],
+        }
+        return repr((self.sampling.steps, *settings, form.get(modality)))
 
     def _damaged_videos(self, clips: Clips, sampler: MultimodalSampler) -> dict[int, str]:
         if sampler.video is not None and self._checked_videos[0] is not clips.videos:
