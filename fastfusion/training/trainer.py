@@ -64,6 +64,8 @@ def train_run(recipe: Recipe, folder: Path, world: World, monitor: Monitor, *, r
 def _look_into(folder: Path, recipe: Recipe, resume: bool) -> Recipe:
     """The recipe to run: if the folder holds a run, one that agrees with it."""
     run.check_vacant(folder, run.SPLIT, resume=resume)
+    if (folder / run.SPLIT).exists():
+        SplitRecord.read(folder / run.SPLIT)  # refuses someone else's file of that name
     if not (folder / run.RECIPE).exists():
         return recipe
     saved = load_recipe(folder / run.RECIPE)

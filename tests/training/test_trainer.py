@@ -48,6 +48,14 @@ def test_a_folder_with_other_files_is_never_used(resume, clips, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
 
 
+@pytest.mark.parametrize("name", ["recipe.toml", "split.json"])
+def test_a_users_file_is_not_taken_for_a_runs(name, clips, tmp_path):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(InputError):
+        train(tmp_path, clips, resume=True)
+    assert (tmp_path / name).read_text() == "{}"
+
+
 def test_a_finished_run_is_neither_overwritten_nor_trained_again(trained, clips):
     stamp = (trained / "model.safetensors").stat().st_mtime_ns
     with pytest.raises(InputError, match="already holds a run"):
