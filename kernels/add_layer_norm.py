@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastfusion.kernels.column_sums import sum_shares
 from fastfusion.kernels.launch import ceil_div, gpu, launch, power_of_two
 
 TILE = 2048  # elements: 16 for each thread of four warps
@@ -87,7 +88,8 @@ def add_layer_norm_backward(
         along_standard = tl.sum(d_standard * standard, 1)[:, None] / CHANNELS
         d_total += (d_standard - along_mean - standard * along_standard) * inverse_deviation
         tl.store(dx_ptr + offset, d_total, inside)
-        tl.store(d_residual_ptr + offset, d_total, inside)
+        if d_residual_ptr is not None:
+            tl.store(d_residual_ptr + offset, d_total, inside)
         first += tl.num_programs(0) * BLOCK_ROWS
     # partial is [programs, 2, stacks, channels]
     partial_ptr += (tl.program_id(0) * 2 * tl.num_programs(1) + stack) * CHANNELS + channel
@@ -119,14 +121,16 @@ def forward(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: floa
 def backward(
     d_normed: Tensor, d_total: Tensor | None, total: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of x and of the residual, and those of the weight and the bias stacked in float32."""
+    """The gradient of x; the same in the residual's dtype, if that differs; and the weight's and bias's, stacked."""
     channels = total.shape[-1]
     stacks, rows = weight.numel() // channels, total.numel() // weight.numel()
     settings = _settings(channels)
     programs = min(ceil_div(rows, settings["BLOCK_ROWS"]), ceil_div(4 * gpu(total).multiprocessors, stacks))
-    dx, d_residual = d_normed.new_empty(total.shape), total.new_empty(total.shape)
+    apart = total.dtype != d_normed.dtype
+    dx, d_residual = d_normed.new_empty(total.shape), total.new_empty(total.shape if apart else 0)
     partial = total.new_empty((programs, 2, *weight.shape), dtype=torch.float32)
     d_total = None if d_total is None else d_total.contiguous()
     inputs = (d_normed.contiguous(), d_total, total.contiguous(), weight.contiguous())
-    launch(add_layer_norm_backward, (programs, stacks), *inputs, dx, d_residual, partial, rows, eps, **settings)
-    return dx, d_residual, partial.sum(0)
+    outputs = (dx, d_residual if apart else None, partial)
+    launch(add_layer_norm_backward, (programs, stacks), *inputs, *outputs, rows, eps, **settings)
+    return dx, d_residual, sum_shares(partial)

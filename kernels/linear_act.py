@@ -2,7 +2,7 @@
 
 With few rows a training step is bound by its number of launches. So these kernels read float32 weights and round
 them on load, write float32 weight gradients, and give all three gradients in one launch. With many rows the products
-dominate: the weights are cast once, and the backward products go to cuBLAS.
+dominate: the weights are cast once, and every product but the one that ends in GELU goes to cuBLAS.
 """
 
 import math
@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastfusion.kernels.column_sums import scale_and_sum
 from fastfusion.kernels.launch import ceil_div, dot_precision, gpu, launch
 
 FEW_ROWS = 1024  # over the whole stack
@@ -30,7 +31,7 @@ class Tiles(NamedTuple):
 
 # Small tiles spread a small product over the whole GPU, and deep ones keep its loads in flight together.
 FORWARD_ONE_TILE = Tiles(16, 16, 256, 4, 4)
-FORWARD_FEW = Tiles(64, 32, 64, 4, 5)
+FORWARD_FEW = Tiles(64, 32, 128, 4, 3)
 FORWARD_MANY = Tiles(128, 128, 64, 8, 3)
 BACKWARD_FEW = Tiles(64, 32, 64, 4, 4)
 BACKWARD_WEIGHT_COLUMNS = 64
@@ -62,6 +63,18 @@ def _tile(
     return row, (index % across) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
 
 
+@triton.jit
+def _normal(y: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The normal distribution function and its density from one exponential; erf would cost as much as the product.
+
+    Abramowitz and Stegun's formula 26.2.17, whose error is below 7.5e-8.
+    """
+    density = tl.exp(-0.5 * y * y) * 0.3989422804014327
+    t = 1 / (1 + 0.2316419 * tl.abs(y))
+    tail = density * t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+    return tl.where(y < 0, tail, 1 - tail), density
+
+
 @triton.jit(do_not_specialize=["rows"])
 def linear_act_forward(
     x_ptr: tl.tensor,
@@ -77,7 +90,7 @@ def linear_act_forward(
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ) -> None:
-    """With `slope_ptr`, applies GELU and keeps its derivative there, which spares the backward pass an erf per tile."""
+    """With `slope_ptr`, applies GELU and keeps its derivative there, so that the backward pass only multiplies."""
     stack = tl.program_id(1).to(tl.int64)
     x_ptr += stack * rows * IN
     weight_ptr += stack * OUT * IN
@@ -91,8 +104,7 @@ def linear_act_forward(
         y = tl.dot(x, tl.trans(weight), y, input_precision=PRECISION)
     y += bias[None, :]
     if slope_ptr is not None:
-        below = 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
-        density = tl.exp(-0.5 * y * y) * 0.3989422804014327
+        below, density = _normal(y)
         _store(slope_ptr + stack * rows * OUT, row, rows, output, OUT, below + y * density)
         y *= below
     _store(y_ptr + stack * rows * OUT, row, rows, output, OUT, y)
@@ -182,14 +194,17 @@ def _settings(x: Tensor, tiles: Tiles) -> dict[str, Any]:
 def forward(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
     """The output, and GELU's slope at each of its elements (empty without GELU)."""
     stacks, rows, inputs, outputs = _sizes(x, weight)
+    y = x.new_empty((*x.shape[:-1], outputs))
+    slope = x.new_empty(y.shape if gelu else 0)
+    if stacks * rows > FEW_ROWS and not gelu:
+        _forward_in_cublas(x, weight, bias, y)
+        return y, slope
     if x.dtype == torch.float32:
         tiles = FULL_PRECISION
     elif stacks * rows > FEW_ROWS:
         tiles, weight = FORWARD_MANY, weight.to(x.dtype)
     else:
         tiles = FORWARD_ONE_TILE if rows <= FORWARD_ONE_TILE.rows else FORWARD_FEW
-    y = x.new_empty((*x.shape[:-1], outputs))
-    slope = x.new_empty(y.shape if gelu else 0)
     grid = (ceil_div(rows, tiles.rows) * ceil_div(outputs, tiles.columns), stacks)
     tensors = (x.contiguous(), weight.contiguous(), bias.contiguous(), y, slope if gelu else None)
     launch(linear_act_forward, grid, *tensors, rows, inputs, outputs, **_settings(x, tiles))
@@ -202,28 +217,45 @@ def backward(
     """The gradients of x, the weight and (in float32) the bias. Those not asked for are empty."""
     stacks, rows, inputs, outputs = _sizes(x, weight)
     dy, x, weight = dy.contiguous(), x.contiguous(), weight.contiguous()
+    slope = None if slope is None else slope.contiguous()
+    if stacks * rows > FEW_ROWS:
+        return _backward_in_cublas(dy, slope, x, weight, for_x, for_weight)
     dx = x.new_empty(x.shape if for_x else 0)
     d_weight = weight.new_empty(weight.shape if for_weight else 0)
     d_bias = weight.new_empty(weight.shape[:-1], dtype=torch.float32)
-    if stacks * rows > FEW_ROWS and x.is_cuda:
-        dy = (dy if slope is None else dy * slope).view(stacks, rows, outputs)
-        torch.sum(dy, 1, dtype=torch.float32, out=d_bias.view(stacks, outputs))
-        if for_x:
-            torch.bmm(dy, weight.to(x.dtype).view(stacks, outputs, inputs), out=dx.view(stacks, rows, inputs))
-        if for_weight:
-            d_weight = _weight_gradient(dy, x.view(stacks, rows, inputs)).view(weight.shape).to(weight.dtype)
-        return dx, d_weight, d_bias
     tiles = FULL_PRECISION if x.dtype == torch.float32 else BACKWARD_FEW
     side = tiles.columns if x.dtype == torch.float32 else BACKWARD_WEIGHT_COLUMNS
     input_tiles = for_x * ceil_div(rows, tiles.rows) * ceil_div(inputs, tiles.columns)
     bias_tiles = ceil_div(outputs, tiles.columns)
     weight_tiles = for_weight * ceil_div(outputs, side) * ceil_div(inputs, side)
     grid = (stacks * (input_tiles + bias_tiles + weight_tiles),)
-    tensors = (dy, None if slope is None else slope.contiguous(), x, weight, dx, d_weight, d_bias)
+    tensors = (dy, slope, x, weight, dx, d_weight, d_bias)
     sizes = (rows, input_tiles, bias_tiles, stacks, inputs, outputs)
     launch(linear_act_backward, grid, *tensors, *sizes, BLOCK_WEIGHT=side, **_settings(x, tiles))
     return dx, d_weight, d_bias
 
 
-def _weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
-    return torch.bmm(dy.mT, x) if x.dtype == torch.float32 else torch.bmm(dy.mT, x, out_dtype=torch.float32)
+def _forward_in_cublas(x: Tensor, weight: Tensor, bias: Tensor, y: Tensor) -> None:
+    """Layer by layer, because only the plain product has a bias in its epilogue."""
+    stacks, rows, inputs, outputs = _sizes(x, weight)
+    weight, bias = weight.to(x.dtype).reshape(stacks, outputs, inputs), bias.to(x.dtype).reshape(stacks, outputs)
+    for stack, (rows_in, rows_out) in enumerate(
+        zip(x.reshape(stacks, rows, inputs), y.view(stacks, rows, outputs), strict=True)
+    ):
+        torch.addmm(bias[stack], rows_in, weight[stack].T, out=rows_out)
+
+
+def _backward_in_cublas(
+    dy: Tensor, slope: Tensor | None, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    stacks, rows, inputs, outputs = _sizes(x, weight)
+    dy, d_bias = scale_and_sum(dy.view(stacks, rows, outputs), slope)
+    dx, d_weight = x.new_empty(x.shape if for_x else 0), weight.new_empty(0)
+    if for_x:
+        torch.bmm(dy, weight.to(x.dtype).view(stacks, outputs, inputs), out=dx.view(stacks, rows, inputs))
+    if for_weight:
+        x = x.view(stacks, rows, inputs)
+        widens = x.is_cuda and x.dtype != torch.float32  # only cuBLAS writes a wider type than it reads
+        d_weight = torch.bmm(dy.mT, x, out_dtype=torch.float32) if widens else torch.bmm(dy.mT.float(), x.float())
+        d_weight = d_weight.view(weight.shape).to(weight.dtype)
+    return dx, d_weight, d_bias.view(weight.shape[:-1])

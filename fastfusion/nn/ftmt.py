@@ -101,6 +101,7 @@ class FTMT(nn.Module):
         return z if self.position is None else (z + self._encode(z, self.position, mask)).where(mask[..., None], 0)
 
     def _encode(self, z: Tensor, position: Tensor, mask: Tensor | None) -> Tensor:
+        position = position.to(z.dtype)  # the residual stream keeps z's dtype
         positions = position[None] if self.merge is None else F.pad(position[None], (0, 0, 0, 0, 0, 1))
         shape = (len(positions), *z.shape)
         update, stream = z.expand(shape), positions[:, None, None].expand(shape)
@@ -112,7 +113,7 @@ class FTMT(nn.Module):
         encoded = stream + update
         if self.merge is None:
             return encoded.reshape(z.shape)
-        return self.merge(encoded.movedim(0, -2).to(update.dtype, memory_format=torch.contiguous_format).flatten(-2))
+        return self.merge(encoded.movedim(0, -2).flatten(-2))
 
     def extra_repr(self) -> str:
         return f"fusion={self.fusion!r}"

@@ -50,7 +50,7 @@ def _gradients(ctx: Any, d_normed: Tensor | None, d_total: Tensor | None) -> tup
     if d_normed is None:
         return d_total, d_total, None, None, None
     dx, d_residual, d_affine = _backward(d_normed, d_total, *ctx.saved_tensors, ctx.eps)
-    return dx, d_residual, *d_affine.unbind(), None
+    return dx, dx if d_residual.dtype == dx.dtype else d_residual, *d_affine.unbind(), None
 
 
 _forward = define(
@@ -64,7 +64,7 @@ _backward = define(
     "add_layer_norm:backward",
     lambda d_normed, d_total, total, weight, eps: (
         d_normed.new_empty(total.shape),
-        total.new_empty(total.shape),
+        total.new_empty(total.shape if total.dtype != d_normed.dtype else 0),
         total.new_empty((2, *weight.shape), dtype=torch.float32),
     ),
 )

@@ -13,7 +13,7 @@ from fastfusion.ops._stacks import check_stack
 
 
 def linear_act(x: Tensor, weight: Tensor, bias: Tensor, *, gelu: bool = False) -> Tensor:
-    """x·weightᵀ + bias, then the exact (erf) GELU if asked for.
+    """x·weightᵀ + bias, then GELU (the erf form, to float32's precision) if asked for.
 
     The product runs in x's dtype with float32 sums. The parameters may stay float32 under half-precision inputs:
     they are rounded as they are read, and their gradients come back in their own dtype.

@@ -43,3 +43,27 @@ def test_either_output_of_add_layer_norm_may_go_unused(used, device):
 def test_a_stack_needs_one_slice_of_input_for_each_layer():
     with pytest.raises(ValueError, match=r"weight must have shape \[3, O, 4\]"):
         nn.LinearAct(4, 4, stacks=2)(torch.zeros(3, 5, 4))
+
+
+@pytest.mark.parametrize("stacks", [None, 2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_many_rows_without_gelu_go_to_the_library_with_the_same_result(stacks, dtype, device):
+    layer = nn.LinearAct(24, 136, stacks=stacks).to(device)
+    x = torch.randn(2, 24, 515, device=device).to(dtype).mT.requires_grad_()
+    incoming = torch.randn(2, 515, 136, device=device).to(dtype)
+    results = {}
+    for backend, inputs in (("fused", x), ("reference", x.double())):
+        with use_backend(backend):
+            y = layer(inputs)
+        results[backend] = (y, *torch.autograd.grad(y, (x, *layer.parameters()), incoming.to(y.dtype)))
+    for found, expected in zip(*results.values(), strict=True):
+        assert (found - expected).norm() < 8 * torch.finfo(dtype).eps * expected.norm()
+
+
+def test_the_kernels_gelu_is_as_exact_as_float32(device):
+    x = torch.linspace(-9, 9, 1001, device=device)[:, None].requires_grad_()
+    with use_backend("fused"):
+        y = ops.linear_act(x, torch.ones(1, 1, device=device), torch.zeros(1, device=device), gelu=True)
+    exact = F.gelu(x.double())
+    torch.testing.assert_close(y.double(), exact, rtol=4e-7, atol=4e-7)
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, exact)), rtol=0, atol=1e-6)

@@ -28,6 +28,7 @@ _case = partial(Case, "add_layer_norm")
 CASES = [
     _case("3×5×24", partial(_draw, 3, 5, 24), batched=("x", "residual"), compiled_offline=(torch.float32,)),
     _case("two stacks, float32 stream", partial(_with_float32_stream, 2, 9, 512), compiled_offline=(torch.bfloat16,)),
+    _case("two stacks, one dtype", partial(_draw, 2, 9, 512, stacked=True), compiled_offline=(torch.bfloat16,)),
     _case("prime sizes", partial(_draw, 3, 67, 37, stacked=True)),
     _case("one channel", partial(_draw, 4, 1)),
     _case("one past a tile", partial(_draw, 3, 2049), compiled_offline=(torch.float16,)),

@@ -30,7 +30,7 @@ CASES = [
         batched=("x",),
         compiled_offline=(torch.float32,),
     ),
-    _case("two stacks, one past a tile", partial(_stack, 2, 65, 80, outputs=48), compiled_offline=_half),
+    _case("two stacks, one past a tile", partial(_stack, 2, 65, 272, outputs=48), compiled_offline=_half),
     _case("prime sizes, GELU", partial(_stack, 3, 19, 67, outputs=37, gelu=True)),
     _case("a classifier's few rows", partial(_draw, 8, 272, outputs=27, gelu=True), compiled_offline=_half),
     _case("many rows", partial(_draw, 1031, 16, outputs=16, gelu=True), compiled_offline=_half),
