@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from bench._rope_table import tabulated_rope
+from bench._plain import tuned_plain_attention
 from bench.epoch_rate import random_dataset
 from bench.problem import TOLERANCE, compiled, relative_error
 from bench.results import OURS, Row
@@ -78,7 +78,7 @@ def _measure(label: str, predictor: Predictor, clip: np.ndarray, peers: bool) ->
         with ExitStack() as stack:
             stack.enter_context(use_backend("reference"))
             stack.enter_context(arithmetic(x.device, torch.bfloat16))
-            stack.enter_context(tabulated_rope(6 * x.shape[3], [16, 32, 64]))
+            stack.enter_context(tuned_plain_attention(6 * x.shape[3], [16, 32, 64]))
             if "collapsed" in name:
                 stack.enter_context(mock.patch.object(sys.modules["fastfusion.ops.csa"], "literal_csa", collapsed_csa))
             peer = checked_graph(name, partial(compiled(plain) if "compiled" in name else plain, x))
