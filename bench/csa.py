@@ -1,23 +1,18 @@
-"""CSA and MAG, against the formulas as written and against their collapsed form, eager and compiled."""
+"""CSA and MAG, against their formulas, eager and compiled. On a GPU, the collapsed form compiles to slower code."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from math import prod
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from bench.problem import Problem, compiled
+from bench.problem import Function, Problem, compiled
 from bench.results import OURS
 from fastfusion import nn, ops, reference
-from fastfusion.reference.csa import on_each_part
-from fastfusion.reference.csa_collapsed import collapsed_csa
 
 NTU_PARTS = (5, 6, 6, 4, 4)
-
-
-def _by_part(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda x, *weights: on_each_part(operator, x, NTU_PARTS, weights, 1e-5)
 
 
 def _problem(name: str, shape: tuple[int, ...], channels_last: bool = True, eager: bool = False) -> Problem:
@@ -27,16 +22,11 @@ def _problem(name: str, shape: tuple[int, ...], channels_last: bool = True, eage
         module = nn.CSA(shape[1]) if name == "csa" else nn.MAG(shape[1], "ntu25")
         return [tensor.detach().cuda().requires_grad_() for tensor in (x, *module.weights())]
 
-    def ours(x: Tensor, *weights: Tensor) -> Tensor:
-        return ops.csa(x, *weights) if name == "csa" else ops.mag(x, NTU_PARTS, *weights)
+    def call(source: ModuleType, x: Tensor, *weights: Tensor) -> Tensor:
+        return source.csa(x, *weights) if name == "csa" else source.mag(x, NTU_PARTS, *weights)
 
-    literal, collapsed = (form if name == "csa" else _by_part(form) for form in (reference.csa, collapsed_csa))
-    contenders = {
-        OURS: ours,
-        "eager": literal,
-        "compiled": compiled(literal),
-        "compiled, collapsed": compiled(collapsed),
-    }
+    literal = partial(call, reference)
+    contenders: dict[str, Function] = {OURS: partial(call, ops), "eager": literal, "compiled": compiled(literal)}
     label = f"{name} {'×'.join(map(str, shape))}{'' if channels_last else ', contiguous'}{', eager calls' * eager}"
     return Problem(label, inputs, contenders, literal, floor_bytes=5 * 2 * prod(shape), eager=eager)
 

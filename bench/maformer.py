@@ -1,24 +1,20 @@
 """MAFormer's whole training step in bfloat16: forward, loss, backward and Nesterov SGD."""
 
 import copy
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from functools import partial
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from bench._rope_table import tabulated_rope
+from bench._plain import tuned_plain_attention
 from bench.problem import TOLERANCE, relative_error
 from bench.results import OURS, Row
 from bench.timing import Work, capture, device_times, peak_mib
 from fastfusion import models, use_backend
-from fastfusion.reference.csa_collapsed import collapsed_csa
 
 SHAPE, CLASSES = (32, 3, 120, 25, 2), 60
 PROBLEM = "×".join(map(str, SHAPE))
@@ -28,7 +24,6 @@ PEERS = (
     "eager + graph",
     "compiled whole + graph",
     "compiled by block + graph",
-    "collapsed CSA, compiled by block + graph",
 )
 
 
@@ -82,11 +77,7 @@ def _prepare(name: str, initial: nn.Module, labels: Tensor, x: Tensor, bodies: i
         for module in model.get_submodule("blocks").children() if "by block" in name else [model]:
             module.compile(dynamic=False, fullgraph=True)
     forward = partial(model, x, bodies)
-    with ExitStack() as stack:
-        stack.enter_context(use_backend("fused" if name == OURS else "reference"))
-        stack.enter_context(tabulated_rope(6 * SHAPE[3], [16, 32, 64]))
-        if "collapsed" in name:
-            stack.enter_context(mock.patch.object(sys.modules["fastfusion.ops.csa"], "literal_csa", collapsed_csa))
+    with use_backend("fused" if name == OURS else "reference"), tuned_plain_attention(6 * SHAPE[3], [16, 32, 64]):
         torch.cuda.empty_cache()
         start = time.perf_counter()
         logits, gradient = _gradients(model, forward, labels)

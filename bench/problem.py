@@ -15,6 +15,7 @@ Function = Callable[..., Tensor | tuple[Tensor, ...]]
 
 # Tells a wrong function from bfloat16 rounding, which kinks and long sums amplify. `verify` holds the strict rule.
 TOLERANCE = 0.1
+PEER_TOLERANCE = 0.3  # plain bfloat16 loses more than a tenth of some small gradients, and is still a fair peer
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def measure_problem(benchmark: str, problem: Problem, peers: bool, timed: bool) 
             # Each contender gets the gradient in the layout of its own output.
             incoming = [torch.empty_like(y).copy_(g) for y, g in zip(as_tuple(function(*inputs)), noise, strict=True)]
             work = partial(_step, function, inputs, incoming)
-            if (error := relative_error(work(), truth)) > TOLERANCE:
+            if (error := relative_error(work(), truth)) > (TOLERANCE if name == OURS else PEER_TOLERANCE):
                 raise ValueError(f"wrong result: relative error {error:.2g}")
             memory[name] = peak_mib(work)
             works[name] = work if problem.eager or not timed else capture(work)

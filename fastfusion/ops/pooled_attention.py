@@ -28,14 +28,15 @@ def _fake_forward(q: Tensor, k: Tensor | None, x: Tensor | None, *settings: Any)
     return y, q.new_empty(shape), q.new_empty(shape, dtype=torch.float32), rotated
 
 
-def _fake_map_backward(dmap: Tensor, scores: Tensor, rotated: Tensor, *_: Any) -> tuple[Tensor, ...]:
+def _fake_map_backward(dmap: Tensor, scores: Tensor, rotated: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     batch, tokens, _, heads, segments, head_size = rotated.shape
+    dbias = scores.new_empty((2, heads, head_size) if rest[2] else (0,))
     dqk = rotated.new_empty((batch, segments, tokens, 2, heads, head_size))
     return (
         dqk,
         scores.new_empty((heads, tokens, tokens)),
         scores.new_empty((2, heads)),
-        scores.new_empty((2, heads, head_size)),
+        dbias,
     )
 
 
@@ -47,8 +48,8 @@ _forward = define(  # without k, q is packed; without x, the map is the result
     _fake_forward,
 )
 _map_backward = define(
-    f"attention_map_backward(Tensor dmap, Tensor scores, Tensor rotated, Tensor? alpha, Tensor? betas, {_MAP_SETTINGS})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+    "attention_map_backward(Tensor dmap, Tensor scores, Tensor rotated, Tensor? alpha, Tensor? betas,"
+    f" bool for_bias, {_MAP_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor)",
     "pooled_attention:map_backward",
     _fake_map_backward,
 )
@@ -75,9 +76,9 @@ def _gradients(ctx: Any, dy: Tensor | None, dmap: Tensor | None, *_: None) -> tu
     (map, x, *saved), dx = ctx.saved_tensors, None
     if x is not None:
         dmap, dx = _apply_backward(dy, map, x)
-    dqk, dprior, per_head, dbias = _map_backward(dmap, *saved, *ctx.settings)
-    gradients = (*((dqk, None) if ctx.packed else dqk.unbind(3)), dx, dprior, *per_head.unbind(), dbias)
     wanted = ctx.needs_input_grad
+    dqk, dprior, per_head, dbias = _map_backward(dmap, *saved, wanted[6], *ctx.settings)
+    gradients = (*((dqk, None) if ctx.packed else dqk.unbind(3)), dx, dprior, *per_head.unbind(), dbias)
     return *(gradient if needed else None for gradient, needed in zip(gradients, wanted, strict=False)), *[None] * 4
 
 

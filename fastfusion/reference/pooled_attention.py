@@ -37,7 +37,7 @@ def attention_map(
 
 def apply_map(map: Tensor, x: Tensor) -> Tensor:
     """See `ops.apply_map`."""
-    return (rearrange(map, "b h u w -> b 1 (u h) w") @ x).unflatten(2, (map.shape[2], map.shape[1]))
+    return torch.einsum("bhuw,bswc->bsuhc", map, x).contiguous()
 
 
 def pooled_attention(

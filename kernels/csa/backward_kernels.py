@@ -157,7 +157,7 @@ def csa_summary_gradient(
 
     inputs, outputs = tl.arange(0, T.lanes)[None, :, None], tl.arange(0, T.lanes)[None, None, :]
     incoming = tl.reshape(dmean_x2 / area, (T.groups, 1, T.lanes))
-    for tap in tl.range(9, loop_unroll_factor=T.unroll if T.lanes <= 16 else 1):
+    for tap in range(9):
         weights = conv3x3_weight + ((part * T.c + outputs) * T.c + inputs) * 9 + tap
         weights = load_float(weights, (outputs < T.c) & (inputs < T.c))
         tl.store(dsummary + tap * C, tl.sum(weights * incoming, 2)[None], is_channel)

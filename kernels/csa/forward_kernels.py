@@ -170,7 +170,7 @@ def csa_summary(
     a1 = softmax_lanes(norm_bias, T)
     outputs, inputs = tl.arange(0, T.lanes)[None, :, None], tl.arange(0, T.lanes)[None, None, :]
     products = tl.zeros((T.groups, T.lanes, T.lanes), tl.float32)
-    for tap in tl.range(9, loop_unroll_factor=T.unroll if T.lanes <= 16 else 1):
+    for tap in range(9):
         # A tap above the centre never reads the last row, one below it the first; likewise for columns.
         row, column = tl.where(tap // 3 == 0, H - 1, 0), tl.where(tap % 3 == 0, width - 1, 0)
         skips_row, skips_column = (tap // 3 != 1) & is_channel, (tap % 3 != 1) & is_channel

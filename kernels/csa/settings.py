@@ -20,8 +20,8 @@ class Setting(NamedTuple):
 CHANNELS_LAST = {
     "row_gates": Setting(64, 4, 4, 8, 0, 4),
     "column_gates": Setting(64, 8, 1, 8, 0, 2),
-    "summary": Setting(64, 8, 1, 4, 0, 3),
-    "output": Setting(64, 8, 1, 8, 4),
+    "summary": Setting(64, 4, 1, 4, 0),
+    "output": Setting(64, 8, 1, 8, 4, 1, 168),
     "logit_gradient": Setting(64, 8, 1, 8, 4),
     "row_gradient": Setting(64, 4, 2, 8, 0, 4),
     "input_gradient": Setting(64, 8, 1, 8, 4, 4),

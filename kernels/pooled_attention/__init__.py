@@ -66,9 +66,9 @@ def _rotate(x: Tensor, bias: Tensor | None, table: Tensor | None, out: Tensor) -
     launch(rotate_heads, grid, x, _strides(x, 5), *contiguous(bias), table, out, *sizes)
 
 
-def _map_tile(scores: Tensor, activation: str, size: int = _TILE) -> tuple[int, int, int, str, int, int]:
+def _map_tile(scores: Tensor, activation: str) -> tuple[int, int, int, str, int, int]:
     _, tokens, heads, padded = scores.shape
-    return tokens, padded, heads, activation, power_of_two(padded), max(size // power_of_two(padded), 1)
+    return tokens, padded, heads, activation, power_of_two(padded), max(_TILE // power_of_two(padded), 1)
 
 
 def forward(
@@ -108,6 +108,7 @@ def map_backward(
     rotated: Tensor,
     alpha: Tensor | None,
     betas: Tensor | None,
+    for_bias: bool,
     beta: float,
     rope_base: float | None,
     scale: float,
@@ -118,15 +119,16 @@ def map_backward(
     dscores, dqk = rotated.new_empty(dmap.shape), rotated.new_empty((batch, segments, tokens, 2, heads, head_size))
     dprior, dper_head = scores.new_empty((heads, tokens, tokens)), scores.new_empty((tokens, 2, heads))
     tensors = (scores, *contiguous(alpha, betas), dscores, dprior, dper_head)
-    tile = _map_tile(scores, activation, 2 * _TILE)
-    launch(score_gradients, (tokens * heads,), dmap.contiguous(), *tensors, beta, scale, batch, *tile, num_warps=8)
+    tile = _map_tile(scores, activation)
+    launch(score_gradients, (tokens * heads,), dmap.contiguous(), *tensors, beta, scale, batch, *tile)
 
     table = None if rope_base is None else rope_table(tokens, head_size, rope_base, dmap.device)
     (queries, keys), (dq, dk) = rotated.permute(2, 0, 3, 1, 4, 5), dqk.permute(3, 0, 4, 2, 1, 5)
     dbias = scores.new_empty((batch * _token_tiles("dqk", dq) * segments, 2, heads, head_size))
-    _mix_tokens("dqk", dscores.permute(0, 2, 1, 3), keys, dq, dbias[:, 0], table, scale)
-    _mix_tokens("dqk", dscores.permute(0, 2, 3, 1), queries, dk, dbias[:, 1], table, scale)
-    return dqk, dprior, dper_head.sum(0), dbias.sum(0)
+    sums = dbias.unbind(1) if for_bias else (None, None)
+    _mix_tokens("dqk", dscores.permute(0, 2, 1, 3), keys, dq, sums[0], table, scale)
+    _mix_tokens("dqk", dscores.permute(0, 2, 3, 1), queries, dk, sums[1], table, scale)
+    return dqk, dprior, dper_head.sum(0), dbias.sum(0) if for_bias else dbias.new_empty(0)
 
 
 def _by_token(x: Tensor) -> Tensor:

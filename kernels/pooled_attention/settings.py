@@ -19,7 +19,7 @@ HALF = {
     "output": Setting(128, 32, 4, 3),
     "dx": Setting(128, 32, 8, 5),
     "dmap": Setting(128, 64, 4, 3),
-    "dqk": Setting(128, 32, 4, 3),
+    "dqk": Setting(64, 32, 4, 5),
 }
 HALF_TOKEN_TILES = ((128, 32), (128, 0), (64, 32), (64, 0), (32, 0), (16, 0))
 # Exact float32 runs outside the tensor cores, where large tiles spill.

@@ -246,7 +246,11 @@ def test_second_gpu(case):
 
 
 def repeated(case, times, dtype):
-    return changed(draw(case, dtype), lambda x: x.repeat(times, *[1] * (x.ndim - 1)), case.batched)
+    def repeat(x):
+        order = [0, *sorted(range(1, x.ndim), key=lambda axis: -x.stride(axis))]  # keeps the memory format
+        return x.permute(order).repeat(times, *[1] * (x.ndim - 1)).movedim(list(range(x.ndim)), order)
+
+    return changed(draw(case, dtype), repeat, case.batched)
 
 
 @pytest.mark.gpu

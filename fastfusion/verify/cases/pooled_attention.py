@@ -71,6 +71,6 @@ CASES = [
     _case("MAFormer, width 256", (2, 20, 150, 3, 64, 256), gpu_only=True, compiled_offline=BFLOAT16),
     _case("MAFormer, 20 joints", (2, 8, 120, 3, 64, 128), gpu_only=True),
     _case("MAFormer, 33 joints", (2, 8, 198, 3, 32, 64), gpu_only=True),
-    _case("90 tokens", (2, 4, 90, 1, 32, 64), gpu_only=True),
+    _case("90 tokens", (2, 4, 90, 3, 32, 64), gpu_only=True),
     _case("4,096 tokens", (1, 2, 4096, 1, 16, 16), gpu_only=True),
 ]
