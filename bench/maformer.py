@@ -1,7 +1,6 @@
 """MAFormer's whole training step in bfloat16: forward, loss, backward and Nesterov SGD."""
 
 import copy
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -11,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from bench._plain import tuned_plain_attention
-from bench.problem import TOLERANCE, relative_error
+from bench.problem import relative_error
 from bench.results import OURS, Row
 from bench.timing import Work, capture, device_times, peak_mib
 from fastfusion import models, use_backend
@@ -59,17 +58,27 @@ def _with_absent_bodies(x: Tensor) -> tuple[Tensor, int]:
     return x, models.round_up_bodies(len(x) + pairs, 2 * len(x))
 
 
-def _exact(model: nn.Module, x: Tensor, labels: Tensor) -> list[Tensor]:
+def _plain(model: nn.Module, x: Tensor, labels: Tensor, half: bool) -> list[Tensor]:
     model = copy.deepcopy(model)
     for block in model.get_submodule("blocks").children():  # float32 activations would take 25 GiB
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     with use_backend("reference"):
-        return _gradients(model, lambda: model(x), labels, half=False)
+        return _gradients(model, lambda: model(x), labels, half)
+
+
+def _check(name: str, result: list[Tensor], plain: list[Tensor], truth: list[Tensor]) -> str:
+    """At random weights, rounding grows through eight blocks; so the bound is what eager bfloat16 itself loses."""
+    errors, usual = ([relative_error([a], [b]) for a, b in zip(got, truth, strict=True)] for got in (result, plain))
+    note = f"logits off by {errors[0]:.1%} (eager {usual[0]:.1%}), gradient by {errors[1]:.1%} (eager {usual[1]:.1%})"
+    if any(error > 1.5 * loss + 0.01 for error, loss in zip(errors, usual, strict=True)):
+        raise ValueError(f"{name} gives a wrong result: {note}")
+    return note
 
 
 def _prepare(name: str, initial: nn.Module, labels: Tensor, x: Tensor, bodies: int | None) -> tuple[Work, float, str]:
     """Checks one contender against float32. Returns its captured step, its peak memory and a note."""
-    truth, model = _exact(initial, x, labels), copy.deepcopy(initial)
+    plain, truth = (_plain(initial, x, labels, half) for half in (True, False))
+    model = copy.deepcopy(initial)
     if name != OURS:
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if "compiled" in name:
@@ -77,18 +86,18 @@ def _prepare(name: str, initial: nn.Module, labels: Tensor, x: Tensor, bodies: i
         for module in model.get_submodule("blocks").children() if "by block" in name else [model]:
             module.compile(dynamic=False, fullgraph=True)
     forward = partial(model, x, bodies)
+    torch.cuda.empty_cache()
     with use_backend("fused" if name == OURS else "reference"), tuned_plain_attention(6 * SHAPE[3], [16, 32, 64]):
-        torch.cuda.empty_cache()
-        start = time.perf_counter()
-        logits, gradient = _gradients(model, forward, labels)
-        errors = relative_error([logits], truth[:1]), relative_error([gradient], truth[1:])
-        seconds = time.perf_counter() - start
-        note = f"first step {seconds:.0f} s; logits off by {errors[0]:.1%}, gradient by {errors[1]:.1%}"
-        if errors[0] > TOLERANCE or errors[1] > 3 * TOLERANCE:  # rounding grows on the way back through 8 blocks
-            raise ValueError(f"{name} gives a wrong result: {note}")
+        note = _check(name, _gradients(model, forward, labels), plain, truth)
         step = training_step(model, forward, labels)
         memory = peak_mib(step)
+        torch.cuda.empty_cache()
         return capture(step), memory, note
+
+
+def _time(steps: dict[str, tuple[Work, float, str]]) -> Iterator[Row]:
+    for name, microseconds in device_times({name: step for name, (step, _, _) in steps.items()}, rounds=7).items():
+        yield Row("maformer", PROBLEM, name, microseconds / 1e3, "ms", steps[name][1], note=steps[name][2])
 
 
 def measure(match: str = "", peers: bool = True) -> Iterator[Row]:
@@ -100,7 +109,5 @@ def measure(match: str = "", peers: bool = True) -> Iterator[Row]:
     initial = models.MAFormer(CLASSES).cuda()
     x, labels = torch.randn(SHAPE, device="cuda"), torch.randint(CLASSES, SHAPE[:1], device="cuda")
     names = [*(peer for peer in PEERS if peers and peer.startswith(match)), OURS]
-    steps = {name: _prepare(name, initial, labels, x, None) for name in names}
-    steps[SKIPPING] = _prepare(OURS, initial, labels, *_with_absent_bodies(x))
-    for name, microseconds in device_times({name: step for name, (step, _, _) in steps.items()}, rounds=7).items():
-        yield Row("maformer", PROBLEM, name, microseconds / 1e3, "ms", steps[name][1], note=steps[name][2])
+    yield from _time({name: _prepare(name, initial, labels, x, None) for name in names})
+    yield from _time({SKIPPING: _prepare(OURS, initial, labels, *_with_absent_bodies(x))})

@@ -11,17 +11,19 @@ from fastfusion.kernels.launch import power_of_two
 from fastfusion.reference.rope import rope_angles
 
 # Never evicted: a captured CUDA graph keeps reading its table. Lengths round up, so there are few.
-_tables: dict[tuple[int, int, float, torch.device], Tensor] = {}
+_tables: dict[tuple[int, int, float, torch.dtype, torch.device], Tensor] = {}
 
 
-def _build(length: int, head_size: int, base: float, device: torch.device) -> Tensor:
+def _build(length: int, head_size: int, base: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     angles = rope_angles(length, head_size, base, device)
-    return torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1).float()
+    return torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1).to(dtype)
 
 
-def rope_table(length: int, head_size: int, base: float, device: torch.device) -> Tensor:
-    """float32 [at least length, head_size], with the cosine of pair i at column 2i and its sine at 2i+1."""
-    key = (power_of_two(max(length, 256)), head_size, base, device)
+def rope_table(
+    length: int, head_size: int, base: float, device: torch.device, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """[at least length, head_size], with the cosine of pair i at column 2i and its sine at 2i+1."""
+    key = (power_of_two(max(length, 256)), head_size, base, dtype, device)
     table = _tables.get(key)
     if table is None:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -29,8 +31,13 @@ def rope_table(length: int, head_size: int, base: float, device: torch.device) -
         # torch.compile's CUDA graphs send this thread's allocations to a pool in which nothing may stay alive.
         # The copy from the host also waits, so that any stream may read the table.
         with ThreadPoolExecutor(1) as thread:
-            table = _tables[key] = thread.submit(lambda: _build(*key[:3], torch.device("cpu")).to(device)).result()
+            table = _tables[key] = thread.submit(lambda: _build(*key[:4], torch.device("cpu")).to(device)).result()
     return table
+
+
+def is_kept(table: Tensor) -> bool:
+    """Whether this is a table that lives as long as the process."""
+    return any(table is kept for kept in _tables.values())
 
 
 @triton.jit

@@ -27,7 +27,7 @@ def select_bodies(x: Tensor, bodies: int) -> Selection:
     """For x[B,C,T,V,P] with at most `bodies` bodies that are not all zero. Never waits for the GPU."""
     absent = (x == 0).flatten(1, 3).all(1).flatten()
     order = absent.to(torch.uint8).argsort(stable=True)
-    torch._assert_async(absent[order[bodies]], "x holds more bodies than `bodies` says")
+    torch._assert_async(absent[order[bodies : bodies + 1]], "x holds more bodies than `bodies` says")
     computed_at = order.argsort().clamp(max=bodies).view(x.shape[0], x.shape[4], 1)
     counts = (computed_at == torch.arange(bodies + 1, device=x.device)).sum(1, dtype=torch.float32)
     return Selection(order[: bodies + 1], counts.sum(0), counts)
