@@ -98,9 +98,9 @@ class UCFFormerTask(Task):
             f"This data has no {m}, which the run also reads." for m in self.modalities if not dataset.has(m).any()
         ]
         notes += [f"Treated as absent: {cause}" for cause in self._checked_videos[1].values()]
-        if "rgb" in self.modalities and self._cache.limit and self._cache.unstored:
+        if "rgb" in self.modalities and self.cache.limit and self.cache.unstored:
             notes.append(
-                f"{len(self._cache.unstored):,} videos could not be kept in {self._cache.folder} and are decoded at "
+                f"{len(self.cache.unstored):,} videos could not be kept in {self.cache.folder} and are decoded at "
                 "each use, which is slow; raise input.cache_gigabytes or free some disk space."
             )
         return notes
@@ -131,7 +131,7 @@ class UCFFormerTask(Task):
     def feed(self, clips: Clips, model: nn.Module, device: torch.device, *, training: bool) -> Feed:
         assert isinstance(model, UCFFormer)
         labelled = isinstance(clips, Dataset)
-        cache = self._cache if labelled else BoundedCache(Path(), 0)  # prediction leaves nothing on the disk
+        cache = self.cache if labelled else BoundedCache(Path(), 0)  # prediction leaves nothing on the disk
         sampler = MultimodalSampler(
             clips, self.modalities, self.sampling, statistics=self.facts["inertial"], device=device, cache=cache
         )
@@ -214,7 +214,7 @@ class UCFFormerTask(Task):
         return DeepConvLSTM(self.format.inertial_channels, settings.filters, settings.hidden, classic=settings.classic)
 
     @cached_property
-    def _cache(self) -> BoundedCache:
+    def cache(self) -> BoundedCache:
         needed = "rgb" in self.modalities or any(getattr(self.recipe.model, m).frozen for m in self.modalities)
         return frame_cache(self.recipe.input.cache_gigabytes if needed and self.recipe.data.cache else 0)
 
