@@ -1,30 +1,27 @@
 """MAFormer's inference on one clip. Every contender has batch norm folded, runs in bfloat16 and replays a graph."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 
 from bench._plain import tuned_plain_attention
 from bench.epoch_rate import random_dataset
-from bench.problem import TOLERANCE, compiled, relative_error
+from bench.problem import TOLERANCE, relative_error
 from bench.results import OURS, Row
 from bench.timing import Work, capture, device_times, wall_times
 from fastfusion import use_backend
-from fastfusion.reference.csa_collapsed import collapsed_csa
 from fastfusion.training import Predictor, files, load_recipe, run, settings
 from fastfusion.training.graphs import EAGER_CALLS
 from fastfusion.training.hardware import arithmetic
 from fastfusion.training.tasks.maformer import MAFormerTask
 
-PEERS = ("eager + graph", "compiled + graph", "collapsed CSA, compiled + graph")
+PEERS = ("eager + graph", "compiled by block + graph")
 PROBLEMS = {
     "1×3×120×25×2": ("maformer-ntu60-xsub", "ntu25", 2),
     "1×3×48×20×1": ("maformer-utd", "kinect20", 1),
@@ -79,8 +76,8 @@ def _measure(label: str, predictor: Predictor, clip: np.ndarray, peers: bool) ->
             stack.enter_context(use_backend("reference"))
             stack.enter_context(arithmetic(x.device, torch.bfloat16))
             stack.enter_context(tuned_plain_attention(6 * x.shape[3], [16, 32, 64]))
-            if "collapsed" in name:
-                stack.enter_context(mock.patch.object(sys.modules["fastfusion.ops.csa"], "literal_csa", collapsed_csa))
-            peer = checked_graph(name, partial(compiled(plain) if "compiled" in name else plain, x))
+            for block in plain.get_submodule("blocks").children() if "compiled" in name else ():
+                block.compile(dynamic=False, fullgraph=True)  # equal blocks share a compile, which takes minutes
+            peer = checked_graph(name, partial(plain, x))
             times = device_times({OURS: ours, name: peer})  # while the RoPE tables are alive
         yield Row("single_clip", label, name, times[name], note=f"ours took {times[OURS]:.0f} µs in turn with it")

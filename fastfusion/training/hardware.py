@@ -58,3 +58,14 @@ def arithmetic(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     finally:
         for backend in rounding:
             backend.fp32_precision = "tf32"
+
+
+@contextmanager
+def tuned_convolutions() -> Iterator[None]:
+    """Lets cuDNN time its algorithms, unless the caller has asked for repeatable ones."""
+    cudnn, previous = torch.backends.cudnn, torch.backends.cudnn.benchmark
+    cudnn.benchmark = previous or not (cudnn.deterministic or torch.are_deterministic_algorithms_enabled())
+    try:
+        yield
+    finally:
+        cudnn.benchmark = previous

@@ -14,6 +14,7 @@ from fastfusion.profiling import annotate
 from fastfusion.training import metrics, run
 from fastfusion.training.checkpoint import Checkpoints, Standing
 from fastfusion.training.events import EventLog
+from fastfusion.training.hardware import tuned_convolutions
 from fastfusion.training.inference import Classifier
 from fastfusion.training.learner import Learner
 from fastfusion.training.monitor import Monitor
@@ -45,7 +46,8 @@ class Loop:
     def run(self) -> None:
         self.learner.model.train()
         self.world.on_leader(lambda: self._events.start(self.standing.history))
-        with deferred_signals() as request, self.monitor.training(self.recipe, self.standing, self.steps_per_epoch):
+        progress = self.monitor.training(self.recipe, self.standing, self.steps_per_epoch)
+        with deferred_signals() as request, tuned_convolutions(), progress:
             self._clock = time.perf_counter()
             while self.standing.step < self.steps:
                 self._run_epoch(request)
