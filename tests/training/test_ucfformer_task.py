@@ -1,6 +1,7 @@
 """UCFFormer through the loop, the evaluator, the predictor and the exporter."""
 
 import csv
+import itertools
 import json
 import runpy
 import shutil
@@ -19,9 +20,10 @@ from fastfusion.training.recipe import shipped_recipes
 from fastfusion.training.signals import Interrupted
 from fastfusion.training.task import task_class
 from fastfusion.training.tasks.ucfformer.presence import reveals_class
+from tests.data.files import ntu_pose, ntu_text, write
 from tests.training.helpers import same_weights, weights
 from tests.training.test_resume import before_step
-from tests.videos import write_video
+from tests.videos import counting_frames, write_video
 
 TINY = (
     *("epochs=1", "batch_size=8", "min_steps_per_epoch=1", "report=false", "device=cpu", "input.steps=2"),
@@ -302,6 +304,18 @@ def test_long_clips_get_wider_strides_so_that_the_windows_cover_them():
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if name.startswith("ucfformer")])
 def test_each_shipped_recipe_trains(name, filmed, tmp_path):
     assert np.isfinite(train(tmp_path, filmed, "data.split=none", "batch_size=24", recipe=name)["test"]["loss"])
+
+
+def test_ntu_trains_on_two_persons_and_the_videos_beside_the_skeletons(tmp_path):
+    random, folder = np.random.default_rng(0), tmp_path / "ntu"
+    for camera, performer, action in itertools.product((1, 2), (1, 3), (1, 60)):
+        name = f"S001C{camera:03}P{performer:03}R001A{action:03}"
+        frames = [{body: ntu_pose(random) for body in range(1 + (action == 60))} for _ in range(14)]
+        write(folder / f"{name}.skeleton", ntu_text(frames))
+        write_video(folder / f"{name}_rgb.avi", counting_frames(14))
+    scores = train(tmp_path / "run", folder, "batch_size=2", recipe="ucfformer-ntu")["test"]
+    assert (scores["clips"], list(scores["ablations"])) == (4, ["without rgb", "without skeleton"])
+    assert training.Run.open(tmp_path / "run").task.example_inputs(1)["skeleton"].shape == (1, 2, 3, 15, 25, 2)
 
 
 def test_utd_mhads_partial_video_is_found_to_reveal_the_class(real_data):

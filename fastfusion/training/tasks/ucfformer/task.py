@@ -185,7 +185,7 @@ class UCFFormerTask(Task):
 
     def preprocessing(self) -> str:
         steps = deployment.preprocessing(self.modalities, self.sampling, self.format, self.facts["inertial"])
-        return f"{self._withheld()} The model does so itself.\n\n{steps}" if any(self._revealing) else steps
+        return f"{self._withheld()} This model withholds it by itself.\n\n{steps}" if any(self._revealing) else steps
 
     def _withheld(self) -> str:
         names = " or ".join(self.facts["revealing"])
