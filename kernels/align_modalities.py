@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastfusion.kernels.launch import ceil_div, launch, power_of_two
+from fastfusion.kernels.replay import replayed
 from fastfusion.reference.align_modalities import LEAST_NORM as _LEAST_NORM
 
 LEAST_NORM = tl.constexpr(_LEAST_NORM)
@@ -187,6 +188,7 @@ def _operand(x: Tensor) -> tuple[Any, ...]:
     return x, strides[0], strides[1] if len(strides) == 4 else 0, strides[-2]
 
 
+@replayed
 def forward(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     batch, modalities, steps, channels = x.shape
     settings = _settings(modalities, steps, channels, False)
@@ -202,6 +204,7 @@ def forward(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     return fused, sums / pairs.clamp(min=1), pairs
 
 
+@replayed
 def backward(
     x: Tensor, mask: Tensor | None, pairs: Tensor, dfused: Tensor | None, dsimilarity: Tensor | None
 ) -> Tensor:

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastfusion.kernels.launch import ceil_div, launch
+from fastfusion.kernels.replay import replayed
 from fastfusion.reference.contrastive_loss import KNEE as _KNEE
 
 KNEE = tl.constexpr(_KNEE)
@@ -44,6 +45,7 @@ def contrastive_backward(
     tl.store(dsimilarity + at, tl.where(counts, -tl.load(dloss) * share / above, 0.0), at < count)
 
 
+@replayed
 def forward(similarity: Tensor, valid: Tensor | None) -> Tensor:
     count = similarity.numel()
     if count == 0:
@@ -64,6 +66,7 @@ def forward(similarity: Tensor, valid: Tensor | None) -> Tensor:
     return sums if programs == 1 else sums.sum()
 
 
+@replayed
 def backward(similarity: Tensor, valid: Tensor | None, dloss: Tensor) -> Tensor:
     count, share = similarity.numel(), 1 / max(similarity.shape[0], 1)
     dsimilarity = similarity.new_empty(similarity.shape)

@@ -1,6 +1,9 @@
 """The one way in which kernels are launched, and the facts that launch settings depend on."""
 
+import threading
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -47,6 +50,30 @@ def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+class Launch(NamedTuple):
+    name: str
+    binary: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]  # one for each parameter of the kernel
+
+
+class _Recording(threading.local):
+    made: list[Launch] | None = None
+
+
+_recording = _Recording()
+
+
+@contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Collects this thread's launches."""
+    _recording.made = made = []
+    try:
+        yield made
+    finally:
+        _recording.made = None
+
+
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any, **settings: Any) -> None:
     """Run `kernel` on the current stream of its first argument's device. An empty grid launches nothing."""
     if 0 in grid:
@@ -54,6 +81,9 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any
     launches[kernel.__name__] += 1
     if first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
-            kernel[grid](first, *arguments, **settings)
+            binary = kernel[grid](first, *arguments, **settings)
     else:
-        kernel[grid](first, *arguments, **settings)
+        binary = kernel[grid](first, *arguments, **settings)
+    if _recording.made is not None:
+        named = (settings[name] for name in kernel.arg_names[1 + len(arguments) :])
+        _recording.made.append(Launch(kernel.__name__, binary, grid, (first, *arguments, *named)))

@@ -23,9 +23,9 @@ def _axes(layout: str) -> tuple[int, int, int]:
 
 
 @cache
-def _constants(head_size: int, *flags: bool | str) -> tuple[Any, ...]:
+def _constants(head_size: int, width: int, *flags: bool | str) -> tuple[Any, ...]:
     """The end of a `Job`."""
-    return tuple(map(tl.constexpr, (head_size, max(power_of_two(head_size), 16), math.gcd(head_size, 8), *flags)))
+    return tuple(map(tl.constexpr, (head_size, width, math.gcd(head_size, 8), *flags)))
 
 
 class Call:
@@ -50,7 +50,13 @@ class Call:
         members = heads if group < 0 else heads * shape[group]
         self.batch, self.sequences = shape[0], shape[0] * members
 
-        table = None if rope_base is None else rope_table(max(queries, keys), head_size, rope_base, q.device)
+        width, float32 = max(power_of_two(head_size), 16), q.dtype == torch.float32
+        self.plan = settings.plan(queries, keys, width, float32, gpu(q))
+        table = None
+        if rope_base is not None:
+            # The table outweighs a short sequence, and float16 has three bits more than bfloat16 needs.
+            dtype = torch.float16 if q.dtype == torch.bfloat16 else torch.float32
+            table = rope_table(max(queries, keys), head_size, rope_base, q.device, dtype)
         if mask is not None and table is not None:
             # Triton 3.6 takes an 8-bit load behind a turned tile for 4-bit data, and then gets products over 16
             # channels or tokens wrong.
@@ -61,10 +67,12 @@ class Call:
             mask_strides = (mask.stride(0), 0, mask.stride(1))
         else:
             mask_strides = (mask.stride(0), mask.stride(group), mask.stride(token))
-        constants = _constants(head_size, causal, group >= 0, dot_precision(q))
+        precision = dot_precision(q)
+        if precision == "ieee" and self.plan.kind == "streamed":
+            precision = "tf32x3"  # float32's accuracy from three tensor-core products, six times as fast
+        constants = _constants(head_size, width, causal, group >= 0, precision, table is not None and not float32)
         betas = None if betas is None else betas.contiguous()
         self.job = Job(table, mask, betas, *mask_strides, beta, scale, members, heads, queries, keys, *constants)
-        self.plan = settings.plan(queries, keys, self.job.WIDTH.value, q.dtype == torch.float32, gpu(q))
 
     def operand(self, x: Tensor) -> Operand:
         """x with its strides. Only a tensor whose channels are apart, or whose rows are misaligned, is copied."""

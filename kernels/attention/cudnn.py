@@ -4,6 +4,8 @@ RoPE goes in front of it and β behind. With β in the output and in the log-sum
 gives the gradients of Softmax-β.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -12,7 +14,7 @@ from torch import Tensor
 from fastfusion.kernels.attention import steps, streamed
 from fastfusion.kernels.attention.call import Call, Operand
 from fastfusion.kernels.attention.streamed import ROWS_AT_ONCE, block_of, turn_into, turned
-from fastfusion.kernels.attention.tiles import Job, load, query_rows, row_index
+from fastfusion.kernels.attention.tiles import LOG2_E, Job, load, query_rows, row_index
 from fastfusion.kernels.launch import ceil_div, gpu, launch
 
 LEAST_LENGTH = 1024
@@ -42,7 +44,8 @@ def admit_beta(
     """To Softmax-β, ordinary attention's result is one key: its score is the lse and its value the output."""
     batch, member, first = block_of(job, job.queries, BLOCK, False)
     queries = query_rows(job, batch, member, first + tl.arange(0, BLOCK))
-    score = tl.load(plain_lse + row_index(job, queries, job.queries), queries.inside, 0.0) / job.scale
+    score = tl.load(plain_lse + row_index(job, queries, job.queries), queries.inside, 0.0)
+    score = steps.from_log2(job, score * LOG2_E)
     top, total, _ = steps.begin_softmax(job, queries)
     new_top = tl.maximum(top, score)
     p = steps.weight(job, score, new_top)
@@ -65,7 +68,12 @@ def _from_cudnn(call: Call, x: Tensor) -> Operand:
 
 
 def _inputs(call: Call, q: Operand, k: Operand, v: Operand) -> list[Tensor]:
-    return [_for_cudnn(call, x) for x in (turned(call, q, call.job.queries), turned(call, k, call.job.keys), v)]
+    return [_for_cudnn(call, x) for x in (turned(call, q, queries=True), turned(call, k, queries=False), v)]
+
+
+def _scale(job: Job) -> float:
+    """What is left of the scale once q is turned."""
+    return math.log(2) if job.PRESCALED.value else job.scale
 
 
 def _grid(call: Call) -> tuple[int]:
@@ -75,7 +83,7 @@ def _grid(call: Call) -> tuple[int]:
 def forward(call: Call, lse: Tensor, q: Operand, k: Operand, v: Operand, out: Operand) -> None:
     job = call.job
     plain, plain_lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-        *_inputs(call, q, k, v), None, True, 0.0, job.CAUSAL.value, False, scale=job.scale
+        *_inputs(call, q, k, v), None, True, 0.0, job.CAUSAL.value, False, scale=_scale(job)
     )
     launch(admit_beta, _grid(call), lse, job, plain_lse.contiguous(), _from_cudnn(call, plain), out, BLOCK=ROWS_AT_ONCE)
 
@@ -91,7 +99,7 @@ def backward(call: Call, lse: Tensor, dbeta: Tensor | None, *operands: Operand) 
         _for_cudnn(call, dout),
         *_inputs(call, q, k, v),
         _for_cudnn(call, out),
-        (lse * job.scale).unsqueeze(-1),
+        (lse * _scale(job)).unsqueeze(-1),
         no_dropout,
         no_dropout,
         None,
@@ -101,7 +109,7 @@ def backward(call: Call, lse: Tensor, dbeta: Tensor | None, *operands: Operand) 
         job.keys,
         0.0,
         job.CAUSAL.value,
-        scale=job.scale,
+        scale=_scale(job),
     )
     for result, gradient, sign in zip(results, gradients, (-1, -1, 0), strict=True):
-        turn_into(call, _from_cudnn(call, result), gradient, job.queries, sign)
+        turn_into(call, _from_cudnn(call, result), gradient, sign, queries=gradient is gradients[0])

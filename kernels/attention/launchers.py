@@ -6,10 +6,12 @@ from torch import Tensor
 from fastfusion.kernels.attention import cudnn, resident, single_tile, streamed
 from fastfusion.kernels.attention.call import Call
 from fastfusion.kernels.attention.layout import forward_buffers, gradient_buffers, unpack
+from fastfusion.kernels.replay import replayed
 
 _FAMILIES = {"single_tile": single_tile, "resident": resident, "streamed": streamed}
 
 
+@replayed
 def forward(
     q: Tensor,
     k: Tensor | None,
@@ -31,6 +33,7 @@ def forward(
     return out, lse
 
 
+@replayed
 def backward(
     dout: Tensor,
     out: Tensor,

@@ -21,7 +21,7 @@ def _empty_like(x: Tensor, layout: str) -> Tensor:
 
 
 def forward_buffers(q: Tensor, layout: str) -> tuple[Tensor, Tensor]:
-    """The output, and each row's log-sum-exp over the scale, as [batch, group·head, token].
+    """The output, and each row's log-sum-exp in the unit of the scores, as [batch, group·head, token].
 
     The lse needs more digits than the output: beside a score of 1e4, float32 keeps only three of a weight.
     """

@@ -41,7 +41,7 @@ def _hold(
     for first in tl.static_range(0, SPAN, CHUNK):
         token = _chunk(first, SPAN, CHUNK)
         rows = key_rows(job, batch, member, token) if KEYS else query_rows(job, batch, member, token)
-        held += ((load_turned(turned, job, rows), load(plain, job, rows)),)
+        held += ((load_turned(turned, job, rows, not KEYS), load(plain, job, rows)),)
     return held
 
 
@@ -69,7 +69,7 @@ def resident_forward(
     held = _hold(job, k, v, True, SPAN, CHUNK)
     for first in range(0, job.queries, BLOCK):
         queries = query_rows(job, batch, member, first + tl.arange(0, BLOCK))
-        q_tile = load_turned(q, job, queries)
+        q_tile = load_turned(q, job, queries, True)
         state = steps.begin_softmax(job, queries)
         for i in tl.static_range(len(held)):
             s = _scores(job, q_tile, held[i][0], queries, i * CHUNK, SPAN, CHUNK)
@@ -101,7 +101,7 @@ def resident_backward(
     for first in tl.range(0, job.queries, BLOCK, disable_licm=True):
         queries = query_rows(job, batch, member, first + tl.arange(0, BLOCK))
         do, level = load(dout, job, queries), steps.load_level(job, queries, lse)
-        q_tile = load_turned(q, job, queries)
+        q_tile = load_turned(q, job, queries, True)
         delta, gradient = tl.zeros_like(level), tl.zeros(q_tile.shape, tl.float32)
         row = ()  # type: tl.tuple
         for i in tl.static_range(len(held)):
@@ -117,7 +117,7 @@ def resident_backward(
     held = _hold(job, q, dout, False, SPAN, CHUNK)
     for first in tl.range(0, job.keys, BLOCK, disable_licm=True):
         keys = key_rows(job, batch, member, first + tl.arange(0, BLOCK))
-        k_tile, v_tile = load_turned(k, job, keys), load(v, job, keys)
+        k_tile, v_tile = load_turned(k, job, keys, False), load(v, job, keys)
         sums = (tl.zeros(k_tile.shape, tl.float32), tl.zeros(k_tile.shape, tl.float32))
         for i in tl.static_range(len(held)):
             chunk = query_rows(job, batch, member, _chunk(i * CHUNK, SPAN, CHUNK))

@@ -1,4 +1,4 @@
-"""Which kernels serve a shape, and their launch settings."""
+"""Which kernels serve a shape, and their launch settings. Those for Hopper were timed on an H100."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ def _single_tile(length: int, width: int, float32: bool) -> Plan:
     tile = max(power_of_two(length), 16)
     warps = tile // 16 * (2 if float32 and width > 32 else 1)
     settings = {"TILE": tile, "SHARED": length <= 8, "num_warps": warps}
-    return Plan("single_tile", settings, settings)
+    return Plan("single_tile", settings, settings | {"PERSISTENT": tile == 128, "num_stages": 2})
 
 
 def _resident(span: int, width: int, gpu: Gpu) -> Plan:
@@ -32,17 +32,19 @@ def _resident(span: int, width: int, gpu: Gpu) -> Plan:
     # Two warps pad 150 rows to 160 and not 192, but only narrow heads leave them the registers.
     block, warps = (32, 2) if width == 16 else (64, 4)
     forward = _blocks(block, chunk, warps, stages, SPAN=span)
-    return Plan("resident", forward, forward if width < 64 else forward | {"num_stages": 1})
+    return Plan("resident", forward, forward if width < 64 or span <= 128 else forward | {"num_stages": 1})
 
 
-def _streamed(width: int, float32: bool, gpu: Gpu) -> Plan:
+def _streamed(length: int, width: int, float32: bool, gpu: Gpu) -> Plan:
     if float32:
-        small = _blocks(32, 32, 8 if width > 32 else 4, 1 if width > 64 else 2)
+        small = _blocks(32, 32, 4, 1) if width > 64 else _blocks(32, 32, 2, 2)
         return Plan("streamed", small, small)
     if width > 64:
-        small = _blocks(64, 32, 4, 3 if gpu.capability == 90 else 2)
-        return Plan("streamed", _blocks(64, 64, 4, 2), small)
-    return Plan("streamed", _blocks(64, 64, 4, 3), _blocks(64, 64, 4, 3))
+        if gpu.capability == 90 and length > 512:
+            return Plan("streamed", _blocks(128, 64, 8, 3), _blocks(128, 64, 8, 3))
+        return Plan("streamed", _blocks(64, 64, 4, 2), _blocks(64, 32, 4, 3 if gpu.capability == 90 else 2))
+    settings = _blocks(64, 32 if length <= 256 else 64, 4, 3)
+    return Plan("streamed", settings, settings)
 
 
 @lru_cache(maxsize=4096)
@@ -56,4 +58,4 @@ def plan(queries: int, keys: int, width: int, float32: bool, gpu: Gpu) -> Plan:
     fits = span <= 160 and width <= 64 and RESIDENT_BYTES * span * width <= gpu.shared_memory
     if not float32 and fits and span == ceil_div(queries, 32) * 32:
         return _resident(span, width, gpu)
-    return _streamed(width, float32, gpu)
+    return _streamed(length, width, float32, gpu)

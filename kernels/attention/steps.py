@@ -1,7 +1,7 @@
 """The arithmetic of Softmax-β attention on one tile of queries and one of keys.
 
-Scores, their running maximum and the saved log-sum-exp are all kept unscaled, and the scale is applied to their
-differences. A weight then comes out the same in both passes however large the scores are.
+A score is the bare product of two rows. The running maximum and the saved log-sum-exp are in the same unit, and only
+their differences are scaled, so a weight comes out the same in both passes however large the scores are.
 
 Going backward, with p the weights: dp = dout · v, delta = Σ p·dp over a row, and ds = p · (dp − delta).
 """
@@ -10,10 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfusion.kernels.attention.tiles import Job, Rows, row_index, store, store_turned_back
+from fastfusion.kernels.attention.tiles import LOG2_E, Job, Rows, row_index, store, store_turned_back
 from fastfusion.kernels.launch import ceil_div
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 HUGE = tl.constexpr(1e37)  # stands in for infinity, so that a row with no key never computes inf − inf
 
 
@@ -23,13 +22,23 @@ def product(job: Job, a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl
 
 
 @triton.jit
+def to_log2(job: Job, x: tl.tensor) -> tl.tensor:
+    """From the unit of the scores to a power of two."""
+    return x if job.PRESCALED else x * (job.scale * LOG2_E)
+
+
+@triton.jit
+def from_log2(job: Job, x: tl.tensor) -> tl.tensor:
+    return x if job.PRESCALED else x * (1 / (job.scale * LOG2_E))
+
+
+@triton.jit
 def weight(job: Job, score: tl.tensor, level: tl.tensor) -> tl.tensor:
-    gain = job.scale * LOG2_E
     if level.dtype == tl.float64:  # as two float32 parts, since most GPUs are slow in float64
         coarse = level.to(tl.float32)
-        exponent = (score - coarse) * gain - (level - coarse).to(tl.float32) * gain
+        exponent = to_log2(job, score - coarse) - to_log2(job, (level - coarse).to(tl.float32))
     else:
-        exponent = (score - level) * gain
+        exponent = to_log2(job, score - level)
     return tl.exp2(exponent)
 
 
@@ -52,7 +61,7 @@ def begin_softmax(job: Job, queries: Rows) -> tl.tuple:
         beta += job.beta
     else:
         beta += tl.load(job.betas + queries.head).to(tl.float32)
-    top = tl.where(beta == 0, -HUGE, tl.log(tl.where(beta == 0, 1.0, beta)) / job.scale)
+    top = tl.where(beta == 0, -HUGE, from_log2(job, tl.log2(tl.where(beta == 0, 1.0, beta))))
     return top, tl.where(beta == 0, 0.0, 1.0), tl.zeros((queries.token.shape[0], job.WIDTH), tl.float32)
 
 
@@ -71,7 +80,7 @@ def end_softmax(job: Job, state: tl.tuple, queries: Rows, out: tl.tuple, lse: tl
     live = queries.present & (total != 0)
     total = tl.where(live, total, 1.0)
     store(out, job, queries, mixed * tl.where(live, 1 / total, 0.0)[:, None])
-    level = tl.where(live, top, HUGE).to(lse.dtype.element_ty) + tl.log2(total) * (1 / (job.scale * LOG2_E))
+    level = tl.where(live, top, HUGE).to(lse.dtype.element_ty) + from_log2(job, tl.log2(total))
     tl.store(lse + row_index(job, queries, job.queries), level, queries.inside)
 
 
@@ -102,7 +111,7 @@ def store_query_gradient(
     notes: tl.tensor,
 ) -> None:
     """Also each row's share of β's gradient, and its notes for the gradients of the keys, where they are wanted."""
-    store_turned_back(dq, job, queries, gradient)
+    store_turned_back(dq, job, queries, gradient, True)
     if dbeta is not None:  # ∂out/∂β = −out / (Σ exp + β)
         tl.store(dbeta + row_index(job, queries, job.queries), -delta * weight(job, 0.0, level), queries.inside)
     if notes is not None:
@@ -149,5 +158,5 @@ def store_key_gradients(job: Job, keys: Rows, sums: tl.tuple, dk: tl.tuple, dv: 
     if job.mask is not None:
         key_sum = tl.where(keys.present[:, None], key_sum, 0.0)
         value_sum = tl.where(keys.present[:, None], value_sum, 0.0)
-    store_turned_back(dk, job, keys, key_sum)
+    store_turned_back(dk, job, keys, key_sum, False)
     store(dv, job, keys, value_sum)

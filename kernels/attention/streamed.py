@@ -47,13 +47,14 @@ def turn_rows(
     y: tl.tuple,
     length: tl.tensor,
     SIGN: tl.constexpr,
+    QUERIES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """y = RoPE of x, or its transpose; a plain copy for SIGN = 0."""
     batch, member, first = block_of(job, length, BLOCK, False)
     rows = rows_of(job, batch, member, first + tl.arange(0, BLOCK), length, False)
     tile = load(x, job, rows)
-    store(y, job, rows, tile if SIGN == 0 else turn(job, rows, tile, SIGN))
+    store(y, job, rows, tile if SIGN == 0 else turn(job, rows, tile, SIGN, QUERIES))
 
 
 @triton.jit
@@ -64,12 +65,13 @@ def streamed_forward(
     turned_k: tl.tuple,
     v: tl.tuple,
     out: tl.tuple,
+    TURNED: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     batch, member, first = block_of(job, job.queries, BLOCK, job.CAUSAL)
     queries = query_rows(job, batch, member, first + tl.arange(0, BLOCK))
-    q_tile = load_turned(q, job, queries)
+    q_tile = load(q, job, queries) if TURNED else load_turned(q, job, queries, True)
     state = steps.begin_softmax(job, queries)
     bounds = _key_bounds(job, first, BLOCK, CHUNK)
     for at_edge in tl.static_range(2):
@@ -151,30 +153,34 @@ def streamed_key_gradients(
     steps.store_key_gradients(job, keys, sums, dk, dv)
 
 
-def turn_into(call: Call, x: Operand, y: Operand, length: int, sign: int) -> None:
+def turn_into(call: Call, x: Operand, y: Operand, sign: int, queries: bool) -> None:
+    length = call.job.queries if queries else call.job.keys
     grid = (call.sequences * ceil_div(length, ROWS_AT_ONCE),)
-    launch(turn_rows, grid, x[0], call.job, x, y, length, SIGN=sign, BLOCK=ROWS_AT_ONCE)
+    launch(turn_rows, grid, x[0], call.job, x, y, length, SIGN=sign, QUERIES=queries, BLOCK=ROWS_AT_ONCE)
 
 
-def turned(call: Call, x: Operand, length: int) -> Operand:
+def turned(call: Call, x: Operand, queries: bool) -> Operand:
     """A copy of q or k turned by RoPE, or x itself in a call without RoPE."""
     if call.job.table is None:
         return x
     y = call.operand(torch.empty_like(x[0], memory_format=torch.contiguous_format))
-    turn_into(call, x, y, length, 1)
+    turn_into(call, x, y, 1, queries)
     return y
 
 
 def forward(call: Call, lse: Tensor, q: Operand, k: Operand, v: Operand, out: Operand) -> None:
     job, settings = call.job, call.plan.forward
     grid = (call.sequences * ceil_div(job.queries, settings["BLOCK"]),)
-    launch(streamed_forward, grid, lse, job, q, turned(call, k, job.keys), v, out, **settings)
+    # Triton sums a product of turned rows in another order. In float32 the scores must match the backward pass's.
+    beforehand = q[0].dtype == torch.float32
+    q = turned(call, q, queries=True) if beforehand else q
+    launch(streamed_forward, grid, lse, job, q, turned(call, k, queries=False), v, out, beforehand, **settings)
 
 
 def backward(call: Call, lse: Tensor, dbeta: Tensor | None, *operands: Operand) -> None:
     job, by_query, by_key = call.job, call.plan.backward, call.plan.keys_backward or call.plan.backward
     q, k, v, out, dout, dq, dk, dv = operands
-    q, k, notes = turned(call, q, job.queries), turned(call, k, job.keys), steps.empty_notes(lse)
+    q, k, notes = turned(call, q, queries=True), turned(call, k, queries=False), steps.empty_notes(lse)
     grid = (call.sequences * ceil_div(job.queries, by_query["BLOCK"]),)
     launch(streamed_query_gradient, grid, lse, job, q, k, v, out, dout, dq, dbeta, notes, **by_query)
     grid = (call.sequences * ceil_div(job.keys, by_key["BLOCK"]),)

@@ -10,6 +10,8 @@ import triton.language as tl
 
 from fastfusion.kernels.rope import rotate
 
+LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 class Job(NamedTuple):
     """What all the kernels of one call share. It is flat because nested tuples lose their names in Triton 3.6."""
@@ -32,6 +34,7 @@ class Job(NamedTuple):
     CAUSAL: tl.constexpr
     MASK_QUERIES: tl.constexpr
     PRECISION: tl.constexpr
+    PRESCALED: tl.constexpr  # RoPE also multiplies q by scale·log₂e, which spares a multiplication for every score
 
 
 class Rows(NamedTuple):
@@ -100,21 +103,25 @@ def store(x: tl.tuple, job: Job, rows: Rows, tile: tl.tensor) -> None:
 
 
 @triton.jit
-def turn(job: Job, rows: Rows, tile: tl.tensor, SIGN: tl.constexpr) -> tl.tensor:
+def turn(job: Job, rows: Rows, tile: tl.tensor, SIGN: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
     """RoPE, or with SIGN = -1 its transpose, if the call has it."""
     if job.table is not None:
         turns = job.table + rows.token[:, None] * job.HEAD + tl.arange(0, job.WIDTH)[None, :]
         turns = tl.load(turns, _cells(job, rows.inside), 0.0, eviction_policy="evict_last")
-        tile = rotate(tile, turns, SIGN).to(tile.dtype)
+        turned = rotate(tile, turns.to(tl.float32), SIGN)
+        if QUERIES and job.PRESCALED:
+            turned *= job.scale * LOG2_E
+        tile = turned.to(tile.dtype)
     return tile
 
 
 @triton.jit
-def load_turned(x: tl.tuple, job: Job, rows: Rows) -> tl.tensor:
-    return turn(job, rows, load(x, job, rows), 1)
+def load_turned(x: tl.tuple, job: Job, rows: Rows, QUERIES: tl.constexpr) -> tl.tensor:
+    return turn(job, rows, load(x, job, rows), 1, QUERIES)
 
 
 @triton.jit
-def store_turned_back(x: tl.tuple, job: Job, rows: Rows, gradient: tl.tensor) -> None:
-    """Store the gradient of q or k, given that of the turned rows without the scale."""
-    store(x, job, rows, turn(job, rows, (gradient * job.scale).to(x[0].dtype.element_ty), -1))
+def store_turned_back(x: tl.tuple, job: Job, rows: Rows, gradient: tl.tensor, QUERIES: tl.constexpr) -> None:
+    """Store the gradient of q or k, given the product of ds with the other one's turned rows."""
+    factor = 1 / LOG2_E if job.PRESCALED and not QUERIES else job.scale
+    store(x, job, rows, turn(job, rows, (gradient * factor).to(x[0].dtype.element_ty), -1, False))

@@ -89,6 +89,18 @@ def test_every_layout_gives_the_same_bits(length, kernel, device):
     assert launches[kernel] == before + 4
 
 
+@pytest.mark.parametrize("length", [length for length, _ in FAMILIES])
+def test_huge_logits_with_rope_give_weights_that_sum_to_one(length, device):
+    """Where 16-bit rounding decides which key wins, no reference can judge, but both passes must still agree."""
+    q, k, v = draw(1, 1, length, 16, device=device, dtype=torch.float16)
+    with use_backend("fused"):
+        out = ops.beta_attention(55 * q, 55 * k, v, beta=0)
+    dq, dk, dv = torch.autograd.grad(out.sum(), (q, k, v))
+    assert torch.stack([dq, dk]).isfinite().all()
+    assert_close(dv.float().sum(2), torch.full((1, 1, 16), float(length), device=device), rtol=5e-3, atol=0)
+    assert_close((dv * v).float().sum(2), out.float().sum(2), rtol=0, atol=0.1)
+
+
 def test_keys_and_values_shared_by_all_heads(device):
     q = draw(2, 3, 9, 8, device=device, dtype=torch.float32)[0]
     _, k, v = draw(2, 1, 9, 8, device=device, dtype=torch.float32)

@@ -10,6 +10,7 @@ from torch import Tensor
 from fastfusion.verify.case import Case
 
 HALF, SINGLE = (torch.bfloat16,), (torch.float32,)
+SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 
 def _draw(
@@ -61,11 +62,21 @@ def _constant_values(length: int) -> dict[str, Any]:
     return call | {"v": torch.ones_like(call["v"])}
 
 
+def _large_logits(label: str, length: int, **options: Any) -> list[Case]:
+    """With RoPE only in float32. Rounding turned rows to 16 bits moves such logits by more than 1, in plain PyTorch
+    too, and the rule would compare two results that are both noise."""
+    draw = partial(_draw, length, length, 16, beta=0.5, **options)
+    return [
+        Case("beta_attention", f"{label}, {length} tokens", draw, dtypes=SINGLE),
+        Case("beta_attention", f"{label}, no RoPE, {length} tokens", partial(draw, rope=False), dtypes=SIXTEEN_BITS),
+    ]
+
+
 def _extremes(length: int) -> list[Case]:
     case = partial(_case, beta=0.5)
     return [
-        case(f"logits of ±1e4, {length} tokens", length, length, 16, values=lambda x: 55 * x),
-        case(f"mean 1,000, {length} tokens", length, length, 16, values=lambda x: x + 1000, scale=1e-3),
+        *_large_logits("logits of ±1e4", length, values=lambda x: 55 * x),
+        *_large_logits("mean 1,000", length, values=lambda x: x + 1000, scale=1e-3),
         case(f"constant q and k, {length} tokens", length, length, 16, values=torch.ones_like, rope=False),
         Case("beta_attention", f"constant v, {length} tokens", partial(_constant_values, length)),
         case(f"all-zero q and k, {length} tokens", length, length, 16, values=torch.zeros_like),
@@ -94,6 +105,8 @@ CASES = [
     _case("masked, 160 tokens, D = 64", 160, 64, masked=True, offline=HALF),
     _case("257 tokens, D = 64", 257, 64, offline=HALF + SINGLE),
     _case("263 tokens, D = 128, causal", 263, 128, causal=True, offline=HALF + SINGLE),
+    _case("70 queries, 521 keys, D = 128", 70, 521, 128, offline=HALF),
+    _case("197 tokens, D = 64", 197, 64),
     _case("1 query, 300 keys", 1, 300, 32, heads=2),
     _case("70 queries, 199 keys, causal", 70, 199, 72, causal=True),
     _case("199 queries, 70 keys, causal", 199, 70, 6, heads=2, causal=True, learned=True),
