@@ -67,7 +67,8 @@ _recording = _Recording()
 @contextmanager
 def recording() -> Iterator[list[Launch]]:
     """Collects this thread's launches."""
-    _recording.made = made = []
+    made: list[Launch] = []
+    _recording.made = made
     try:
         yield made
     finally:
