@@ -54,7 +54,7 @@ CASES = [
     _case("constant", (1, 16, 3, 5), 4, values=lambda shape: torch.full(shape, 0.75)),
     _case("zeros", (1, 16, 3, 5), 4, values=torch.zeros),
     _case("MAFormer, width 64", (2, 64, 20, 150), 4, gpu_only=True),
-    _case("MAFormer, width 128", (2, 128, 20, 150), 8, gpu_only=True),
+    _case("MAFormer, width 128", (2, 128, 20, 150), 8, gpu_only=True, compiled_offline=BFLOAT16),
     _case("MAFormer, width 256", (2, 256, 20, 150), 16, gpu_only=True, compiled_offline=BFLOAT16),
     _case("image", (2, 256, 80, 80), 16, gpu_only=True),
     _case("image, contiguous", (2, 256, 80, 80), 16, memory_format=CONTIGUOUS, gpu_only=True, compiled_offline=FLOAT32),
