@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -79,9 +80,10 @@ def check(case: Case, dtype: torch.dtype, device: torch.device) -> Verdict:
     from fastfusion.kernels.launch import launches
 
     arguments, at_start = draw_arguments(case, dtype, device), launches.total()
-    outputs = fused(case)(**arguments)
-    after_forward = launches.total()
-    result = differentiate(outputs, arguments)
+    with np.errstate(over="ignore"):  # the interpreter's NumPy warns as a sigmoid saturates
+        outputs = fused(case)(**arguments)
+        after_forward = launches.total()
+        result = differentiate(outputs, arguments)
     plain, exact = (run_reference(case, dtype, device, widen) for widen in (False, True))
     errors = judge(result, plain, exact, dtype)
     return Verdict(errors, after_forward - at_start, launches.total() - after_forward)
