@@ -45,9 +45,9 @@ def split(dataset: Dataset, benchmark_counts: tuple[int, int] | None) -> list[st
         notes.append(f"There are {here}, where the benchmark has {there}.")
     if dataset.kind == "clips" and dataset.subjects is not None:
         shared = len(np.intersect1d(dataset.subjects[train], dataset.subjects[test]))
-        notes += [f"{shared:,} subjects have clips in both splits, so the score is not one for new people."] * bool(
-            shared
-        )
+        if shared:
+            who = "1 subject has" if shared == 1 else f"{shared:,} subjects have"
+            notes.append(f"{who} clips in both splits, so the score is not one for new people.")
     if "val" in dataset.splits and (copies := len(dataset.copies_of_training_clips("val"))):
         notes.append(f"{copies:,} validation clips are exact copies of training clips.")
     return notes

@@ -83,11 +83,23 @@ def seconds(table: Table, column: int) -> np.ndarray:
             raise table.error(row, column, f"{texts[row]!r} is not a time such as 2024-01-31 14:05:09.250")
         return moments.tz_localize(None).to_numpy("datetime64[us]").astype(np.int64) / 1e6
     values = complete(table, column)
-    named = words(re.sub(r"[()\[\]]", " ", table.header[column])) if table.header else []
-    unit = next((unit for unit, names in _UNITS.items() if set(names) & set(named)), None)
+    unit = _named_unit(table, column)
     steps = np.diff(np.unique(values))
     usual_step = float(np.median(steps)) if len(steps) else 0
     return values * (unit or next((unit for unit in _UNITS if usual_step * unit < 0.75), 1e-9))
+
+
+def _named_unit(table: Table, column: int) -> float | None:
+    named = words(re.sub(r"[()\[\]]", " ", table.header[column])) if table.header else []
+    return next((unit for unit, names in _UNITS.items() if set(names) & set(named)), None)
+
+
+def numbers_the_rows(table: Table, column: int) -> bool:
+    """Whether a time column holds 0, 1, 2... in no stated unit, and so tells nothing about the rate."""
+    if _named_unit(table, column) or ":" in table.rows[0][column]:
+        return False
+    values = complete(table, column)
+    return len(values) > 1 and values[0] in (0, 1) and counts_up(values)
 
 
 def counts_up(values: np.ndarray) -> bool:

@@ -11,7 +11,7 @@ def unflatten(origin: str, rows: np.ndarray, layout: Layout | None, channels: st
     """[T, V·C] to [T,V,C]. `layout` and `channels` are what the user has said, if anything."""
     counts = [layout.joints] if layout else sorted(BY_JOINT_COUNT)
     shapes = {joints * size: (joints, size) for joints in counts for size in range(len(channels or "xy"), 5)}
-    if len(rows) > 2 and rows.size and rows[0, 0] in (0, 1) and counts_up(rows[:, 0]):
+    if len(rows) > 1 and rows.size and rows[0, 0] in (0, 1) and counts_up(rows[:, 0]):
         rows = rows[:, 1:]
     width = rows.shape[1]
     with np.errstate(all="ignore"):
@@ -38,7 +38,7 @@ def unflatten(origin: str, rows: np.ndarray, layout: Layout | None, channels: st
 
 
 def _is_counter(rows: np.ndarray, column: int, *, surely: bool) -> bool:
-    """Whether a column keeps rising, and not as the x of a walking body does, in step with the next joint's.
+    """Whether a column keeps rising, and not as a joint's x may: along a curve, or in step with the next joint's.
 
     A few rows may rise by chance. That is good enough unless the rows also make sense with the column: `surely`.
     """
@@ -48,7 +48,10 @@ def _is_counter(rows: np.ndarray, column: int, *, surely: bool) -> bool:
     if len(rows) < 8 and not (len(rows) > 2 and np.ptp(np.diff(values)) < 0.05 * np.diff(values).mean()):
         return not surely and counts_up(values)
     in_step = (rows[:, column + 2 : column + 5] - values[:, None]).std(0) < 0.3 * values.std()
-    return bool((np.diff(values) > 0).all() and not (surely and in_step.any()))
+    steps = np.diff(values)
+    # A clock's steps are equal or jump about. They never change gradually.
+    curved = np.abs(np.diff(steps)).max() < 0.25 * np.ptp(steps)
+    return bool((steps > 0).all() and not (surely and (curved or in_step.any())))
 
 
 def _is_label(rows: np.ndarray) -> bool:

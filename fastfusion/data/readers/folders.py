@@ -6,7 +6,7 @@ import re
 import statistics
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from fastfusion.data.catalogue import Catalogue, Entry, natural_order
@@ -69,7 +69,13 @@ def _parts(files: Mapping[str, Source]) -> dict[Parts, Source]:
     return paths
 
 
-def _locate(parts: Parts, source: Source) -> tuple[_Place, str | None]:
+def _train_is_a_class(paths: Collection[Parts]) -> bool:
+    """As among the ways to travel: it holds clips itself, beside several folders that are no part of a split."""
+    others = {parts[0] for parts in paths if parts[0].lower() != "train"}
+    return len(others) > 1 and not any(map(side_named, others)) and all(len(parts) == 2 for parts in paths)
+
+
+def _locate(parts: Parts, source: Source, train_is_a_class: bool) -> tuple[_Place, str | None]:
     """A file's clip, and its modality if the path says."""
     folders, side, subject, kind = [folder.strip() for folder in parts[:-1]], None, None, ""
     while len(folders) > 1 and (
@@ -78,7 +84,8 @@ def _locate(parts: Parts, source: Source) -> tuple[_Place, str | None]:
         outer = folders.pop(0)
         side, kind = side_named(outer) or side, f"{kind}/{outer}"
         subject = outer if _SUBJECT_FOLDER.fullmatch(outer) else subject
-    if side_named(folders[0]) in ("train", "test") or _SUBJECT_FOLDER.fullmatch(folders[0]):
+    is_side = side_named(folders[0]) in ("train", "test") and not train_is_a_class
+    if is_side or _SUBJECT_FOLDER.fullmatch(folders[0]):
         raise InputError(f"{source}: is in no class folder; expected {folders[0]}/<class>/<clip>, or a manifest")
     name = "/".join([*folders[1:], parts[-1].rpartition(".")[0]])
     # The files of one clip differ only in the word that names their modality.
@@ -132,7 +139,9 @@ def _provenance(place: _Place) -> tuple[str | None, str | None]:
 def catalogue(origin: object, files: Mapping[str, Source], reader: FileReader) -> Catalogue:
     """`files` maps paths relative to the dataset's folder to their sources."""
     files = {path: source for path, source in files.items() if not _is_paperwork(path, source)}
-    located = [(source, *_locate(parts, source)) for parts, source in _parts(files).items()]
+    paths = _parts(files)
+    train_is_a_class = _train_is_a_class(paths)
+    located = [(source, *_locate(parts, source, train_is_a_class)) for parts, source in paths.items()]
     if not located:
         raise InputError(
             f"{origin}: no dataset is recognised here. Expected folders <class>/<clip>, a manifest CSV, UTD-MHAD, "

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastfusion.data.limits import check_shape
-from fastfusion.data.readers.columns import Columns, counts_up, seconds, sort_columns
+from fastfusion.data.readers.columns import Columns, counts_up, numbers_the_rows, seconds, sort_columns
 from fastfusion.data.readers.table import Table, words
 from fastfusion.data.recording import Recording, inertial_recording
 from fastfusion.errors import InputError
@@ -77,7 +77,7 @@ def _read_signal(table: Table, columns: Columns, file_name: str) -> Signal:
     if not features:
         raise InputError(f"{table.origin}: has no columns of sensor values")
     names = [header[column] for column in features] if header else ["x", "y", "z"] * (len(features) == 3)
-    times = None if time is None else seconds(table, time)
+    times = None if time is None or numbers_the_rows(table, time) else seconds(table, time)
     if times is not None and time is not None:
         for row in np.flatnonzero(np.diff(times) < -_LONGEST_STEP_BACK)[:1]:
             raise table.error(row + 1, time, "the clock jumps back; did it restart?")

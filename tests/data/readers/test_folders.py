@@ -24,6 +24,10 @@ def test_classes_layout_and_channels_come_from_the_data(tmp_path, layout):
     assert np.bincount(dataset.labels[dataset.splits["test"]]).tolist() == [1, 1] and "stratified" in dataset.split_rule
 
 
+def test_train_can_be_a_class(tmp_path):
+    assert data.load(class_folders(tmp_path, classes=("bus", "train", "walk"))).classes == ("bus", "train", "walk")
+
+
 def test_clutter_and_spelling_change_nothing(tmp_path):
     clean = data.load(class_folders(tmp_path / "clean", classes=("café au lait", "wave")))
     messy = class_folders(

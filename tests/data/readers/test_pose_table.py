@@ -69,10 +69,18 @@ def test_one_frame(tmp_path, text):
     np.testing.assert_array_equal(data.read_skeleton(write(tmp_path / "a.csv", text)), CLIP[None, :1])
 
 
-def test_an_index_is_not_mistaken_for_another_layouts_column(tmp_path):
-    clip = person(layout=layouts.MEDIAPIPE33, channels="xyz")  # 1 + 33 × 3 = 25 × 4
-    path = write(tmp_path / "a.csv", pd.DataFrame(clip.reshape(6, -1)).to_csv(header=False))
+@pytest.mark.parametrize("frames", [1, 2, 6])
+def test_an_index_is_not_mistaken_for_another_layouts_column(tmp_path, frames):
+    clip = person(0, frames, layouts.MEDIAPIPE33, "xyz")  # 1 + 33 × 3 = 25 × 4
+    path = write(tmp_path / "a.csv", pd.DataFrame(clip.reshape(frames, -1)).to_csv(header=False))
     np.testing.assert_array_equal(data.read_skeleton(path), clip[None])
+
+
+def test_a_rising_coordinate_is_not_mistaken_for_a_clock(tmp_path):
+    clip = np.tile(np.random.default_rng(0).normal(size=(17, 3)), (30, 1, 1))  # 17 × 3 = 1 + 25 × 2
+    clip[:, 0, 0] = np.sin(np.arange(30) / 25)
+    path = write(tmp_path / "a.csv", csv_text(clip.reshape(30, -1)))
+    np.testing.assert_allclose(data.read_skeleton(path), clip[None], rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ FORMS = {
     .assign(activity="walk", subject=3, target=1, remarks="ok")
     .to_csv(index=False),
     "seconds": FRAME.assign(t=TIMES).to_csv(index=False),
+    "a time that numbers the rows": FRAME.assign(timestamp=np.arange(20)).to_csv(index=False),
     "milliseconds": FRAME.assign(timestamp=1_700_000_000_000 + 20 * np.arange(20)).to_csv(index=False),
     "rows of two sensors": csv_text(
         [
