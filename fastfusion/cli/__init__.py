@@ -1,5 +1,6 @@
 """The `fastfusion` command. Each subcommand imports its libraries when it runs, which keeps `--help` quick."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -33,6 +34,8 @@ app.command()(verify)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error does, for names that it cannot encode
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"warning: {printable(str(message))}", file=sys.stderr)

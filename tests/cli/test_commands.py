@@ -1,5 +1,6 @@
 """The commands that train and use runs, called in this process."""
 
+import io
 import json
 import signal
 import subprocess
@@ -82,6 +83,14 @@ def test_names_cannot_act_on_the_terminal(run, clips, tmp_path, capsys):
     file.write_bytes(skeleton_files(clips)[0].read_bytes())
     (line,) = call(capsys, "predict", run, file)[1].splitlines()
     assert r"[red]\x1b[2J\n.npy: " in line
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(run, clips, tmp_path, monkeypatch):
+    (tmp_path / "zoë.npy").write_bytes(skeleton_files(clips)[0].read_bytes())
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    with pytest.raises(SystemExit, match="0"):
+        main(["predict", str(run), str(tmp_path / "zoë.npy")])
+    assert rb"zo\xeb.npy" in terminal.buffer.getvalue()
 
 
 @pytest.mark.parametrize(
