@@ -19,7 +19,10 @@ from fastfusion.verify.calls import as_tuple, differentiate, draw_arguments, fus
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
 CASES = all_cases()
-typical = pytest.mark.parametrize("case", [case for case in CASES if case.batched], ids=lambda case: case.name)
+TYPICAL = [case for case in CASES if case.batched and not case.gpu_only]
+typical = pytest.mark.parametrize("case", TYPICAL, ids=lambda case: case.name)
+# Where an operator's scratch space dwarfs a tiny sample, a full-sized one is repeated instead.
+REPEATABLE = {case.operator: case for case in sorted(CASES, key=lambda case: case.gpu_only) if case.batched}
 
 
 def draw(case, dtype=torch.float32, device=DEVICE):
@@ -59,7 +62,7 @@ def assert_accurate(case, result, dtype=torch.float32):
 def test_every_operator_has_a_reference_and_rows():
     for name in ops.__all__:
         assert inspect.signature(getattr(ops, name)) == inspect.signature(getattr(reference, name)), name
-    assert {case.operator for case in CASES if case.batched} == set(ops.__all__)
+    assert {case.operator for case in TYPICAL} == set(ops.__all__)
 
 
 @pytest.mark.parametrize(
@@ -268,7 +271,7 @@ def test_a_new_batch_size_does_not_recompile(case, monkeypatch):
 
 
 @pytest.mark.gpu
-@typical
+@pytest.mark.parametrize("case", REPEATABLE.values(), ids=lambda case: case.name)
 def test_more_than_65535_programs_and_2_to_the_31_elements(case):
     """A repeated batch repeats its results, up to the last sample."""
     if torch.cuda.get_device_properties(DEVICE).total_memory < 70 * 2**30:
@@ -278,7 +281,7 @@ def test_more_than_65535_programs_and_2_to_the_31_elements(case):
     if expected["out"].ndim == 0:
         pytest.skip("the output has no batch axis")
     batch, largest = len(expected["out"]), max(expected["out"].numel(), *(arguments[n].numel() for n in case.batched))
-    times = max(2**31 // largest + 2, 65536 // batch + 1)
+    times = max(2**31 // largest + 2, 1 if case.gpu_only else 65536 // batch + 1)
     result = run(
         case, repeated(case, times, HALF), lambda y: incoming_gradient(y[:batch]).repeat(times, *[1] * (y.ndim - 1))
     )

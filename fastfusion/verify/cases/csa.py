@@ -55,7 +55,7 @@ CASES = [
     _case("zeros", (1, 16, 3, 5), 4, values=torch.zeros),
     _case("MAFormer, width 64", (2, 64, 20, 150), 4, gpu_only=True),
     _case("MAFormer, width 128", (2, 128, 20, 150), 8, gpu_only=True, compiled_offline=BFLOAT16),
-    _case("MAFormer, width 256", (2, 256, 20, 150), 16, gpu_only=True, compiled_offline=BFLOAT16),
+    _case("MAFormer, width 256", (2, 256, 20, 150), 16, batched=("x",), gpu_only=True, compiled_offline=BFLOAT16),
     _case("image", (2, 256, 80, 80), 16, gpu_only=True),
     _case("image, contiguous", (2, 256, 80, 80), 16, memory_format=CONTIGUOUS, gpu_only=True, compiled_offline=FLOAT32),
     _case("two parts", (2, 8, 2, 6), 4, (1, 2), batched=("x",)),
@@ -63,5 +63,5 @@ CASES = [
     _case("parts of unequal strips", (1, 16, 3, 42), 4, (5, 1, 1)),
     _case("MAFormer, width 64", (2, 64, 20, 150), 4, NTU_PARTS, gpu_only=True, compiled_offline=BFLOAT16),
     _case("MAFormer, width 128", (2, 128, 20, 150), 8, NTU_PARTS, gpu_only=True),
-    _case("MAFormer, width 256", (2, 256, 20, 150), 16, NTU_PARTS, gpu_only=True),
+    _case("MAFormer, width 256", (2, 256, 20, 150), 16, NTU_PARTS, batched=("x",), gpu_only=True),
 ]

@@ -20,7 +20,7 @@ def _case(
     size: float = 1.5,
     shared_logit: float = 0.0,
     changes: dict[str, Any] | None = None,
-    typical: bool = False,
+    batched: bool = False,
     **options: Any,
 ) -> Case:
     batch, segments, tokens, heads, head_size, channels = sizes
@@ -44,7 +44,7 @@ def _case(
             "beta": Parameter(0.5 + torch.rand(heads)),
         } | (changes or {})
 
-    return Case(operator, label, draw, batched=_TENSORS[operator] if typical else (), **options)
+    return Case(operator, label, draw, batched=_TENSORS[operator] if batched else (), **options)
 
 
 def _draw_apply_map() -> dict[str, Any]:
@@ -54,7 +54,7 @@ def _draw_apply_map() -> dict[str, Any]:
 BARE = {"bias": None, "alpha": None, "prior": None, "beta": 0.0, "rope": False, "scale": 0.1}
 
 CASES = [
-    *(_case("2×2×5", (2, 2, 5, 2, 16, 16), operator, typical=True) for operator in _TENSORS),
+    *(_case("2×2×5", (2, 2, 5, 2, 16, 16), operator, batched=True) for operator in _TENSORS),
     Case("apply_map", "2×2×5", _draw_apply_map, batched=("map", "x")),
     _case("one token", (2, 1, 1, 1, 2, 1), compiled_offline=BFLOAT16),
     _case("primes, head size 6", (1, 3, 37, 3, 6, 7)),
@@ -67,7 +67,10 @@ CASES = [
     _case("logits of ±1e4", (1, 2, 19, 2, 8, 8), shared_logit=1e4, changes={"bias": None, "rope": False}),
     _case("zeros", (1, 2, 19, 2, 8, 8), size=0.0, changes={"bias": None}),
     _case("MAFormer, width 64", (2, 20, 150, 3, 16, 64), gpu_only=True, compiled_offline=FLOAT32),
-    _case("MAFormer, width 128", (2, 20, 150, 3, 32, 128), gpu_only=True),
+    *(
+        _case("MAFormer, width 128", (2, 20, 150, 3, 32, 128), operator, batched=True, gpu_only=True)
+        for operator in _TENSORS
+    ),
     _case("MAFormer, width 256", (2, 20, 150, 3, 64, 256), gpu_only=True, compiled_offline=BFLOAT16),
     _case("MAFormer, 20 joints", (2, 8, 120, 3, 64, 128), gpu_only=True, compiled_offline=BFLOAT16),
     _case("MAFormer, 33 joints", (2, 8, 198, 3, 32, 64), gpu_only=True),
