@@ -71,7 +71,10 @@ def _check(name: str, result: list[Tensor], plain: list[Tensor], truth: list[Ten
     errors, usual = ([relative_error([a], [b]) for a, b in zip(got, truth, strict=True)] for got in (result, plain))
     note = f"logits off by {errors[0]:.1%} (eager {usual[0]:.1%}), gradient by {errors[1]:.1%} (eager {usual[1]:.1%})"
     if any(error > 1.5 * loss + 0.01 for error, loss in zip(errors, usual, strict=True)):
-        raise ValueError(f"{name} gives a wrong result: {note}")
+        note = f"{name} gives a wrong result: {note}"
+        if name == OURS:
+            raise ValueError(note)
+        # A peer is timed all the same: Inductor in torch 2.11 miscompiles this backward pass, and is the one to beat.
     return note
 
 

@@ -1,5 +1,6 @@
 """Timers. Contenders take turns, so that drift in clocks or temperature favours none of them."""
 
+import gc
 import time
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -59,6 +60,7 @@ def wall_times(works: Mapping[str, Work], rounds: int = 7, calls: int = 20) -> d
 
 def peak_mib(work: Work) -> float:
     """GPU memory that one call needs beyond what is already allocated."""
+    gc.collect()  # garbage freed during the call would hide what it needs
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     work()
