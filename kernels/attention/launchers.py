@@ -56,7 +56,7 @@ def backward(
     dbeta = None if betas is None else torch.empty_like(lse)
     if out.numel():
         call = Call(q, k, mask, betas, layout, beta, rope_base, scale, causal)
-        family = cudnn if cudnn.serves(call, q) else _FAMILIES[call.plan.kind]
+        family = cudnn if cudnn.serves(call, q) else _FAMILIES[call.plan.backward_kind or call.plan.kind]
         family.backward(call, lse, dbeta, *map(call.operand, (q, k, v, out, dout, *unpack(*gradients))))
     else:
         for gradient in gradients:

@@ -13,6 +13,7 @@ class Plan(NamedTuple):
     forward: dict[str, Any]
     backward: dict[str, Any]
     keys_backward: dict[str, Any] | None = None  # the streamed kernels' second launch, where it differs
+    backward_kind: str | None = None  # where it differs
 
 
 def _blocks(block: int, chunk: int, warps: int, stages: int, **more: int) -> dict[str, Any]:
@@ -23,16 +24,21 @@ def _single_tile(length: int, width: int, float32: bool) -> Plan:
     tile = max(power_of_two(length), 16)
     warps = tile // 16 * (2 if float32 and width > 32 else 1)
     settings = {"TILE": tile, "SHARED": length <= 8, "num_warps": warps}
-    return Plan("single_tile", settings, settings | {"PERSISTENT": tile == 128, "num_stages": 2})
+    return Plan("single_tile", settings, settings)
 
 
 def _resident(span: int, width: int, gpu: Gpu) -> Plan:
-    chunk = 128 if span > 96 and gpu.capability == 90 else 64
-    stages = 2 if gpu.capability == 90 else 1
     # Two warps pad 150 rows to 160 and not 192, but only narrow heads leave them the registers.
     block, warps = (32, 2) if width == 16 else (64, 4)
-    forward = _blocks(block, chunk, warps, stages, SPAN=span)
-    return Plan("resident", forward, forward if width < 64 or span <= 128 else forward | {"num_stages": 1})
+    if gpu.capability != 90:
+        settings = _blocks(block, 64, warps, 1, SPAN=span)
+        return Plan("resident", settings, settings)
+    chunk = 128 if span > 96 else 64
+    stages = {16: (3, 3), 32: (3, 2), 64: (2, {96: 2, 128: 3, 160: 1}[span])}[width]
+    forward, backward = (_blocks(block, chunk, warps, count, SPAN=span) for count in stages)
+    if (span, width) == (128, 64):  # one full tile is faster forward, but backward it leaves room for no second program
+        return _single_tile(span, width, False)._replace(backward=backward, backward_kind="resident")
+    return Plan("resident", forward, backward)
 
 
 def _streamed(length: int, width: int, float32: bool, gpu: Gpu) -> Plan:
@@ -51,8 +57,7 @@ def _streamed(length: int, width: int, float32: bool, gpu: Gpu) -> Plan:
 def plan(queries: int, keys: int, width: int, float32: bool, gpu: Gpu) -> Plan:
     """`width` is the padded head size."""
     length = max(queries, keys)
-    fills_large_tile = 96 < length <= 128 and width <= 64 and gpu.capability == 90
-    if length <= 32 or (not float32 and (length <= 64 or fills_large_tile)):
+    if length <= (32 if float32 else 64):
         return _single_tile(length, width, float32)
     span = ceil_div(keys, 32) * 32
     fits = span <= 160 and width <= 64 and RESIDENT_BYTES * span * width <= gpu.shared_memory

@@ -21,12 +21,12 @@ from fastfusion.kernels.attention.tiles import (
     store,
     store_turned_back,
 )
-from fastfusion.kernels.launch import ceil_div, gpu, launch
+from fastfusion.kernels.launch import ceil_div, launch
 
 
 @triton.jit
-def _tile_rows(job: Job, tile: tl.tensor, TILE: tl.constexpr, SHARED: tl.constexpr) -> tl.tuple:
-    row = tl.arange(0, TILE)
+def _tile_rows(job: Job, TILE: tl.constexpr, SHARED: tl.constexpr) -> tl.tuple:
+    tile, row = tl.program_id(0), tl.arange(0, TILE)
     if SHARED:
         length = tl.maximum(job.queries, job.keys)
         per_tile = TILE // length
@@ -58,13 +58,13 @@ def single_tile_forward(
     TILE: tl.constexpr,
     SHARED: tl.constexpr,
 ) -> None:
-    queries, keys = _tile_rows(job, tl.program_id(0), TILE, SHARED)
+    queries, keys = _tile_rows(job, TILE, SHARED)
     q_tile, k_tile, v_tile = load_turned(q, job, queries, True), load_turned(k, job, keys, False), load(v, job, keys)
     s = _scores(job, q_tile, k_tile, queries, keys, SHARED)
     steps.end_softmax(job, steps.attend(job, steps.begin_softmax(job, queries), s, v_tile), queries, out, lse)
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit
 def single_tile_backward(
     lse: tl.tensor,
     job: Job,
@@ -76,30 +76,25 @@ def single_tile_backward(
     dk: tl.tuple,
     dv: tl.tuple,
     dbeta: tl.tensor,
-    tiles: tl.tensor,
     TILE: tl.constexpr,
     SHARED: tl.constexpr,
-    PERSISTENT: tl.constexpr,
 ) -> None:
-    """A PERSISTENT program takes many tiles, and loads the next while it works. It is for tiles that fill an SM."""
-    first = tl.program_id(0)
-    for step in tl.range(tl.cdiv(tiles - first, tl.num_programs(0)) if PERSISTENT else 1, disable_licm=True):
-        queries, keys = _tile_rows(job, first + step * tl.num_programs(0), TILE, SHARED)
-        q_tile, k_tile = load_turned(q, job, queries, True), load_turned(k, job, keys, False)
-        v_tile, do, level = load(v, job, keys), load(dout, job, queries), steps.load_level(job, queries, lse)
+    queries, keys = _tile_rows(job, TILE, SHARED)
+    q_tile, k_tile = load_turned(q, job, queries, True), load_turned(k, job, keys, False)
+    v_tile, do, level = load(v, job, keys), load(dout, job, queries), steps.load_level(job, queries, lse)
 
-        p = steps.weight(job, _scores(job, q_tile, k_tile, queries, keys, SHARED), level[:, None])
-        dp = product(job, do, v_tile.T)
-        delta = tl.sum(p * dp, 1)
-        ds = p * (dp - delta[:, None])
-        rounded = ds.to(do.dtype)
+    p = steps.weight(job, _scores(job, q_tile, k_tile, queries, keys, SHARED), level[:, None])
+    dp = product(job, do, v_tile.T)
+    delta = tl.sum(p * dp, 1)
+    ds = p * (dp - delta[:, None])
+    rounded = ds.to(do.dtype)
 
-        store(dv, job, keys, product(job, p.to(do.dtype).T, do))
-        gradient = product(job, rounded, k_tile)
-        if TILE == 16 and do.dtype != tl.float32:  # over so few keys, the roundings of ds do not average out
-            gradient = product(job, ds - rounded.to(tl.float32), k_tile, gradient)
-        steps.store_query_gradient(job, queries, gradient, level, delta, dq, dbeta, None)
-        store_turned_back(dk, job, keys, product(job, rounded.T, q_tile), False)
+    store(dv, job, keys, product(job, p.to(do.dtype).T, do))
+    gradient = product(job, rounded, k_tile)
+    if TILE == 16 and do.dtype != tl.float32:  # over so few keys, the roundings of ds do not average out
+        gradient = product(job, ds - rounded.to(tl.float32), k_tile, gradient)
+    steps.store_query_gradient(job, queries, gradient, level, delta, dq, dbeta, None)
+    store_turned_back(dk, job, keys, product(job, rounded.T, q_tile), False)
 
 
 def _grid(call: Call) -> tuple[int]:
@@ -114,6 +109,4 @@ def forward(call: Call, lse: Tensor, *operands: Operand) -> None:
 
 def backward(call: Call, lse: Tensor, dbeta: Tensor | None, *operands: Operand) -> None:
     q, k, v, _, *gradients = operands
-    (tiles,), settings = _grid(call), call.plan.backward
-    grid = (min(tiles, gpu(lse).multiprocessors) if settings["PERSISTENT"] else tiles,)
-    launch(single_tile_backward, grid, lse, call.job, q, k, v, *gradients, dbeta, tiles, **settings)
+    launch(single_tile_backward, _grid(call), lse, call.job, q, k, v, *gradients, dbeta, **call.plan.backward)

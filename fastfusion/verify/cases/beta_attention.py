@@ -98,7 +98,7 @@ CASES = [
     _case("65 tokens, D = 40", 65, 40, heads=2, beta=30.0),
     _case("127 tokens, D = 64", 127, 64, offline=HALF),
     _case("150 tokens, D = 16", 150, 16),
-    _case("150 tokens, D = 32", 150, 32, scale=0.4),
+    _case("150 tokens, D = 32", 150, 32, scale=0.4, offline=HALF),
     _case("150 tokens, D = 64", 150, 64),
     _case("131 queries, 157 keys, causal", 131, 157, 24, causal=True),
     _case("masked, 16 tokens, D = 64", 16, 64, masked=True, offline=HALF),
