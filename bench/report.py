@@ -16,6 +16,7 @@ _TABLE = re.compile(r"(?<=<!-- results -->\n).*?(?=\n<!-- end of results -->)", 
 def against_fastest_peer(results: pd.DataFrame) -> pd.DataFrame:
     """One row for each problem: ours, and beside it (as "peer_…") the fastest other contender that has a time."""
     timed, problem = results[results["unit"].isin(["µs", "ms"]) & results["value"].notna()], ["benchmark", "problem"]
+    timed = timed[~timed["benchmark"].isin(["data", "epoch_rate"])]  # these measure overhead, against a bare step
     peers = timed[~timed["contender"].str.startswith(OURS)].sort_values("value").drop_duplicates(problem)
     paired = timed[timed["contender"] == OURS].merge(peers.set_index(problem).add_prefix("peer_"), on=problem)
     return paired.assign(speedup=paired["peer_value"] / paired["value"])
@@ -32,7 +33,11 @@ def table(paired: pd.DataFrame) -> str:
     for row in paired.to_dict("records"):
         peer = f"{time(row['peer_value'], row['unit'])}, {row['peer_contender']}"
         floor = "" if pd.isna(row["floor_us"]) else f"{row['floor_us'] / row['value']:.0%}"
-        memory = "" if pd.isna(row["peak_mib"]) else f"{row['peak_mib']:,.0f} / {row['peer_peak_mib']:,.0f}"
+        memory = (
+            ""
+            if pd.isna(row["peak_mib"] + row["peer_peak_mib"])
+            else f"{row['peak_mib']:,.0f} / {row['peer_peak_mib']:,.0f}"
+        )
         cells = (row["benchmark"], row["problem"], time(row["value"], row["unit"]), peer, f"{row['speedup']:.2f}×")
         lines.append(f"| {' | '.join((*cells, floor, memory))} |")
     return "\n".join(lines)
