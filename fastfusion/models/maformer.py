@@ -65,7 +65,7 @@ class MAFormer(nn.Module):
         if min(num_classes, in_channels, heads, *widths, len(widths)) < 1:
             raise ValueError("num_classes, in_channels, heads and widths must be positive, with at least one width")
         self.layout, self.in_channels = layouts.resolve(layout), in_channels
-        order = torch.tensor([joint for part in self.layout.parts for joint in part])
+        order = torch.tensor(self.layout.part_order)
         self.register_buffer("joint_order", order, persistent=False)
         self.embedding = ConvNormAct(in_channels, widths[0], negative_slope=NEGATIVE_SLOPE)
         self.joint_embedding = nn.Parameter(0.02 * torch.randn(len(order), widths[0])) if joint_embedding else None

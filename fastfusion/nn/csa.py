@@ -53,11 +53,11 @@ class MAG(nn.Module):
 
     def __init__(self, channels: int, layout: "str | layouts.Layout", groups: int = 16) -> None:
         super().__init__()
-        parts = [part for part in layouts.resolve(layout).parts if part]
+        layout = layouts.resolve(layout)
         self.channels, self.groups = channels, groups
-        self.parts = tuple(len(part) for part in parts)
-        self.joint_order = tuple(joint for part in parts for joint in part)
-        by_part = [CSA(channels, groups).weights() for _ in parts]
+        self.parts = tuple(len(part) for part in layout.parts)
+        self.joint_order = layout.part_order
+        by_part = [CSA(channels, groups).weights() for _ in self.parts]
         # Joined, not stacked: `module.to(memory_format=torch.channels_last)` fails on a five-dimensional weight.
         joined = [nn.Parameter(torch.cat(weights).detach()) for weights in zip(*by_part, strict=True)]
         self.conv1x1_weight, self.conv1x1_bias, self.conv3x3_weight, self.conv3x3_bias = joined[:4]

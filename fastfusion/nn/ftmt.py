@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastfusion import ops
 from fastfusion.nn.stacked import AddLayerNorm, LinearAct
-from fastfusion.ops._checks import check_tensor
+from fastfusion.ops._checks import check_choice, check_tensor
 
 Fusion = Literal["simultaneous", "sequential", "full", "none"]
 Axis = Literal["time", "modality"]
@@ -72,8 +72,7 @@ class FTMT(nn.Module):
         modalities: int | None = None,
     ) -> None:
         super().__init__()
-        if fusion not in get_args(Fusion):
-            raise ValueError(f"fusion must be one of {', '.join(get_args(Fusion))}, not {fusion!r}")
+        check_choice("fusion", fusion, get_args(Fusion))
         for name, size in (("dim", dim), ("heads", heads), ("layers", layers), ("steps", steps)):
             if size < 1:
                 raise ValueError(f"{name} must be at least 1, not {size}")

@@ -10,17 +10,13 @@ from torch.nn import functional as F
 from fastfusion import ops
 from fastfusion.nn.batch_norm_act import BatchNormAct, ConvNormAct
 from fastfusion.nn.csa import CSA
+from fastfusion.ops._checks import check_choice
 from fastfusion.ops._fork import fork
 from fastfusion.ops.pooled_attention import ACTIVATIONS
 from fastfusion.reference.rope import rope_angles, rotate
 from fastfusion.reference.softmax_beta import softmax_beta
 
 NEGATIVE_SLOPE = 0.1
-
-
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
 class MAA(nn.Module):
@@ -50,12 +46,12 @@ class MAA(nn.Module):
         feed_forward: str = "csa",
     ) -> None:
         super().__init__()
-        _check_choice("attention", attention, ("pooled", "segment"))
-        _check_choice(
+        check_choice("attention", attention, ("pooled", "segment"))
+        check_choice(
             f"activation of {attention} attention", activation, ACTIVATIONS[: 3 if attention == "pooled" else 1]
         )
-        _check_choice("position", position, ("rope", "sinusoidal", "none"))
-        _check_choice("feed_forward", feed_forward, ("csa", "conv"))
+        check_choice("position", position, ("rope", "sinusoidal", "none"))
+        check_choice("feed_forward", feed_forward, ("csa", "conv"))
         multiple = 8 if position == "rope" else 4
         if out_channels < 1 or out_channels % multiple:
             raise ValueError(

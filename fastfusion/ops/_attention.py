@@ -1,13 +1,11 @@
 """The one fused operator behind `beta_attention`, `axis_attention` and their packed forms, and their common checks."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from fastfusion.kernels.attention.layout import forward_buffers, gradient_buffers, unpack
-from fastfusion.ops._checks import check_tensor
 from fastfusion.ops._library import define, differentiable
 
 LARGEST_HEAD = 128
@@ -51,10 +49,6 @@ def _gradients(ctx: Any, dout: Tensor, _: None) -> tuple[Tensor | None, ...]:
 
 
 attention = differentiable(_forward, _save, _gradients)
-
-
-def check_like(name: str, x: Tensor, shape: Sequence[int | str], q: Tensor) -> None:
-    check_tensor(name, x, shape, like=q, dtype=q.dtype)
 
 
 def checked_scale(scale: float | None, name: str, q: Tensor) -> float:

@@ -1,5 +1,6 @@
 """Argument checks shared by the operators. Each error names the argument."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -24,6 +25,23 @@ def check_tensor(
         raise TypeError(f"{name} must have {'a floating dtype' if dtype is None else f'dtype {dtype}'}, not {x.dtype}")
     if like is not None and x.device != like.device:
         raise ValueError(f"{name} must be on {like.device}, with the other inputs, not on {x.device}")
+
+
+def check_like(name: str, x: Tensor, shape: Sequence[int | str], q: Tensor) -> None:
+    check_tensor(name, x, shape, like=q, dtype=q.dtype)
+
+
+def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def check_beta(beta: float | Tensor, heads: int, like: Tensor) -> None:
+    """Require one β for each head, or one finite number that is at least 0."""
+    if isinstance(beta, Tensor):
+        check_tensor("beta", beta, (heads,), like=like)
+    elif not 0 <= beta < math.inf:
+        raise ValueError(f"beta must be finite and at least 0, not {beta}")
 
 
 def autocast(x: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from fastfusion import reference
 from fastfusion.backend import runs_fused
-from fastfusion.ops._attention import attention, check_like, checked_scale, limit
-from fastfusion.ops._checks import autocast, check_tensor
+from fastfusion.ops._attention import attention, checked_scale, limit
+from fastfusion.ops._checks import autocast, check_like, check_tensor
 
 _LAYOUTS = {"time": "bgth", "modality": "btgh"}
 

@@ -13,7 +13,7 @@ from fastfusion.reference.batch_norm_act import bias_act as plain_bias_act
 from fastfusion.shapes import channels_last, empty_like_dense, empty_signs, in_format
 
 # An operator that mutates cannot have a backward pass, so the statistics are their own operator, and
-# `normalise` differentiates through them when `training` says that they came from x.
+# `normalise` differentiates through them when `count` says that they came from x.
 _statistics = define(
     "batch_statistics(Tensor x, Tensor? sample_weight, Tensor? input_bias, Tensor(a!)? running_mean,"
     " Tensor(b!)? running_var, float momentum) -> (Tensor, Tensor, Tensor)",

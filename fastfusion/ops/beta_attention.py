@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fastfusion import reference
 from fastfusion.backend import runs_fused
-from fastfusion.ops._attention import attention, check_like, checked_scale, limit
-from fastfusion.ops._checks import autocast, check_tensor
+from fastfusion.ops._attention import attention, checked_scale, limit
+from fastfusion.ops._checks import autocast, check_beta, check_like, check_tensor
 
 
 def beta_attention(
@@ -85,10 +85,7 @@ def _check_options(
 ) -> None:
     if keys == 0:
         raise ValueError(f"{name} must have at least one token")
-    if isinstance(beta, Tensor):
-        check_tensor("beta", beta, (heads,), like=k)
-    elif not 0 <= beta < math.inf:
-        raise ValueError(f"beta must be finite and at least 0, not {beta}")
+    check_beta(beta, heads, k)
     if rope and k.shape[-1] % 2:
         raise ValueError(f"{name} must have an even head size for rope, not {k.shape[-1]}")
     if isinstance(rope_base, Tensor):  # it would get no gradient

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastfusion.backend import runs_fused
-from fastfusion.ops._checks import autocast, check_tensor
+from fastfusion.ops._checks import autocast, check_beta, check_choice, check_like, check_tensor
 from fastfusion.ops._library import define, differentiable
 from fastfusion.reference.pooled_attention import apply_map as plain_apply_map
 from fastfusion.reference.pooled_attention import attention_map as plain_attention_map
@@ -116,26 +116,23 @@ def _attend(
         check_tensor("qk", q, ("B", "S", "L", 2, "H", "D"))
     else:
         check_tensor("q", q, "BSLHD")
-        check_tensor("k", k := autocast(k), q.shape, like=q, dtype=q.dtype)
+        check_like("k", k := autocast(k), q.shape, q)
     (batch, segments, tokens), (heads, head_size) = q.shape[:3], q.shape[-2:]
     if x is not None:
-        check_tensor("x", x := autocast(x), (batch, segments, tokens, "C"), like=q, dtype=q.dtype)
-    betas = beta if isinstance(beta, Tensor) else None
-    for argument, values, shape in (("alpha", alpha, ()), ("beta", betas, ()), ("prior", prior, (tokens, tokens))):
+        check_like("x", x := autocast(x), (batch, segments, tokens, "C"), q)
+    for argument, values, shape in (("alpha", alpha, ()), ("prior", prior, (tokens, tokens))):
         if values is not None:
             check_tensor(argument, values, (heads, *shape), like=q)
     if 0 in q.shape[1:] or (rope and head_size % 2):
         raise ValueError(f"q must have no empty axis but the batch, and an even head size for RoPE: {list(q.shape)}")
-    if betas is None and not 0 <= beta < float("inf"):
-        raise ValueError(f"beta must be finite and at least 0, not {beta}")
+    check_beta(beta, heads, q)
     if bias is not None:
         check_tensor("bias", bias, (2, heads, head_size), like=q)
     if scale is not None and not (isinstance(scale, int | float) and abs(scale) < float("inf")):
         raise ValueError(f"scale must be a finite number, not {scale!r}")
     if not rope_base > 0:
         raise ValueError(f"rope_base must be positive, not {rope_base}")
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+    check_choice("activation", activation, ACTIVATIONS)
 
     row = max(segments * 2 * head_size, tokens + 15, 0 if x is None else segments * x.shape[3])
     if not runs_fused(name, q, _limit(tokens, tokens * heads * row)):
@@ -154,7 +151,7 @@ def _attend(
         )
         return map if x is None else plain_apply_map(map, x)
     scale = 1 / (segments * head_size**0.5) if scale is None else scale
-    number = float(beta) if betas is None else 0.0
+    betas, number = (beta, 0.0) if isinstance(beta, Tensor) else (None, float(beta))
     y, map, _, _ = _fused(q, k, x, prior, alpha, betas, bias, number, rope_base if rope else None, scale, activation)
     return map[..., :tokens].transpose(1, 2).contiguous() if x is None else y
 
@@ -185,7 +182,7 @@ def apply_map(map: Tensor, x: Tensor) -> Tensor:
     check_tensor("map", map := autocast(map), "BHLL")
     batch, _, tokens, _ = map.shape
     check_tensor("map", map, (batch, "H", tokens, tokens))
-    check_tensor("x", x := autocast(x), (batch, "S", tokens, "C"), like=map, dtype=map.dtype)
+    check_like("x", x := autocast(x), (batch, "S", tokens, "C"), map)
     if not runs_fused("apply_map", x, _limit(tokens, prod(x.shape[1:]) * map.shape[1], prod(map.shape[1:]))):
         return plain_apply_map(map, x)
     return _fused_apply(F.pad(map.transpose(1, 2), (0, padded_tokens(tokens) - tokens)), x)

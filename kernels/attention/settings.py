@@ -12,7 +12,6 @@ class Plan(NamedTuple):
     kind: str  # the module that holds the kernels
     forward: dict[str, Any]
     backward: dict[str, Any]
-    keys_backward: dict[str, Any] | None = None  # the streamed kernels' second launch, where it differs
     backward_kind: str | None = None  # where it differs
 
 

@@ -178,10 +178,10 @@ def forward(call: Call, lse: Tensor, q: Operand, k: Operand, v: Operand, out: Op
 
 
 def backward(call: Call, lse: Tensor, dbeta: Tensor | None, *operands: Operand) -> None:
-    job, by_query, by_key = call.job, call.plan.backward, call.plan.keys_backward or call.plan.backward
+    job, settings = call.job, call.plan.backward
     q, k, v, out, dout, dq, dk, dv = operands
     q, k, notes = turned(call, q, queries=True), turned(call, k, queries=False), steps.empty_notes(lse)
-    grid = (call.sequences * ceil_div(job.queries, by_query["BLOCK"]),)
-    launch(streamed_query_gradient, grid, lse, job, q, k, v, out, dout, dq, dbeta, notes, **by_query)
-    grid = (call.sequences * ceil_div(job.keys, by_key["BLOCK"]),)
-    launch(streamed_key_gradients, grid, notes, job, q, k, v, dout, dk, dv, **by_key)
+    grid = (call.sequences * ceil_div(job.queries, settings["BLOCK"]),)
+    launch(streamed_query_gradient, grid, lse, job, q, k, v, out, dout, dq, dbeta, notes, **settings)
+    grid = (call.sequences * ceil_div(job.keys, settings["BLOCK"]),)
+    launch(streamed_key_gradients, grid, notes, job, q, k, v, dout, dk, dv, **settings)

@@ -85,20 +85,12 @@ def csa_logit_gradient(
     masks = (inside, (column < width) & is_group, is_channel)
     upcoming = load_streams(streams, masks, 0, H, W, T)
     for early in tl.static_range(1, T.prefetch):
-        prefetch(x, at(early, token, group * T.c, H, W, C, T), (column < width) & is_group & (early < H))
-        prefetch(dy, at(early, token, group * T.c, H, W, C, T), (column < width) & is_group & (early < H))
+        prefetch(x, early, token, group, (column < width) & is_group, H, W, C, T)
+        prefetch(dy, early, token, group, (column < width) & is_group, H, W, C, T)
     for row in range(H):
         if T.prefetch:
-            prefetch(
-                x,
-                at(row + T.prefetch, token, group * T.c, H, W, C, T),
-                (column < width) & is_group & (row + T.prefetch < H),
-            )
-            prefetch(
-                dy,
-                at(row + T.prefetch, token, group * T.c, H, W, C, T),
-                (column < width) & is_group & (row + T.prefetch < H),
-            )
+            prefetch(x, row + T.prefetch, token, group, (column < width) & is_group, H, W, C, T)
+            prefetch(dy, row + T.prefetch, token, group, (column < width) & is_group, H, W, C, T)
         values, incoming, logits, row_gate = upcoming
         upcoming = load_streams(streams, masks, row + 1, H, W, T)
         positions = at(row, token, group, H, W, G, T)
@@ -311,14 +303,10 @@ def csa_input_gradient(
     dtop, dmiddle, dbottom = (dgate, dgate, dgate), (dgate, dgate, dgate), (dgate, dgate, dgate)
     above, here = (nothing, nothing, nothing), first_row
     for early in tl.static_range(1, T.prefetch):
-        prefetch(x, at(early, token, group * T.c, H, W, C, T), (column < width) & is_group & (early < H))
+        prefetch(x, early, token, group, (column < width) & is_group, H, W, C, T)
     for row in tl.range(0, H, loop_unroll_factor=T.unroll):
         if T.prefetch:
-            prefetch(
-                x,
-                at(row + T.prefetch, token, group * T.c, H, W, C, T),
-                (column < width) & is_group & (row + T.prefetch < H),
-            )
+            prefetch(x, row + T.prefetch, token, group, (column < width) & is_group, H, W, C, T)
         values = load_float(x + at(row, token, channel, H, W, C, T), inside)
         below = load_row(readers, has_reader, row + 1, dt_stride, H)
         u = values * load_float(gates + row * C + channel, is_channel) * column_gate
@@ -344,14 +332,10 @@ def csa_input_gradient(
     streams = (x + offsets, dy + offsets, logit + at(0, token, group, H, W, G, T), gates + channel)
     upcoming = load_streams(streams, (inside, is_column, is_channel), 0, H, W, T)
     for early in tl.static_range(1, T.prefetch):
-        prefetch(dy, at(early, token, group * T.c, H, W, C, T), (column < width) & is_group & (early < H))
+        prefetch(dy, early, token, group, (column < width) & is_group, H, W, C, T)
     for row in range(H):
         if T.prefetch:
-            prefetch(
-                dy,
-                at(row + T.prefetch, token, group * T.c, H, W, C, T),
-                (column < width) & is_group & (row + T.prefetch < H),
-            )
+            prefetch(dy, row + T.prefetch, token, group, (column < width) & is_group, H, W, C, T)
         below = load_row(readers, has_reader, row + 1, dt_stride, H)
         drow = load_float(drows + row * C + channel, is_channel)
         values, incoming, logits, row_gate = upcoming

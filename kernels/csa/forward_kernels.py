@@ -237,14 +237,10 @@ def csa_output(
     masks, stride = (has_left, inside, has_right), row_stride(W, C, T)
     next_window, next_gate = load_row(pointers, masks, 0, stride, H), load_float(gates + channel, is_channel)
     for early in tl.static_range(1, T.prefetch):
-        prefetch(x, at(early, token, group * T.c, H, W, C, T), (column < width) & is_group & (early < H))
+        prefetch(x, early, token, group, (column < width) & is_group, H, W, C, T)
     for row in range(H + 1):
         if T.prefetch:
-            prefetch(
-                x,
-                at(row + T.prefetch, token, group * T.c, H, W, C, T),
-                (column < width) & is_group & (row + T.prefetch < H),
-            )
+            prefetch(x, row + T.prefetch, token, group, (column < width) & is_group, H, W, C, T)
         window, row_gate = next_window, next_gate
         next_window = load_row(pointers, masks, row + 1, stride, H)
         next_gate = load_float(gates + (row + 1) * C + channel, is_channel & (row < H))

@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
     part_joints: tuple[int, ...]
     lines: int  # lines in a tile
     steps: int  # positions of each line in a tile
-    prefetch: int  # rows that the loops with stores ask L2 for in advance
+    prefetch: int  # rows that the loops ask L2 for in advance
     unroll: int  # of the loops without stores
 
 
@@ -82,10 +82,21 @@ def sum_steps(values: tl.tensor, T: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def prefetch(sample: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> None:
-    """Start a fetch into L2. Stores keep a loop's later loads from starting early, but this needs no register."""
+def prefetch(
+    sample: tl.tensor,
+    row: tl.tensor,
+    token: tl.tensor,
+    group: tl.tensor,
+    mask: tl.tensor,
+    H: tl.tensor,
+    W: tl.tensor,
+    C: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """Ask L2 for a row. Stores keep a loop's later loads from starting early, but this needs no register."""
     if ON_GPU:
-        addresses = sample + tl.where(mask, offsets, 0)
+        offsets = at(row, token, group * T.c, H, W, C, T)
+        addresses = sample + tl.where(mask & (row < H), offsets, 0)
         tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
 
 

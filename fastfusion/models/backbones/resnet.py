@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fastfusion import ops
 from fastfusion.errors import InputError
 from fastfusion.nn import ConvNormAct
+from fastfusion.ops._checks import check_choice
 
 Architecture = Literal["resnet18", "resnet34", "resnet50", "resnet101"]
 PRETRAINED_TAG = "a1_in1k"
@@ -85,8 +86,7 @@ def _adopt(conv: Any, norm: nn.BatchNorm2d, negative_slope: float) -> ConvNormAc
 
 
 def _timm_model(architecture: str, weights: str | Path) -> Any:
-    if architecture not in get_args(Architecture):
-        raise ValueError(f"architecture must be one of {', '.join(get_args(Architecture))}, not {architecture!r}")
+    check_choice("architecture", architecture, get_args(Architecture))
     try:
         import timm
     except ImportError as error:
