@@ -14,7 +14,7 @@ from bench.results import OURS, Row
 from bench.timing import Work, wall_times
 from fastfusion import models, use_backend
 from fastfusion.nn import CSA, MAG, ConvNormAct
-from fastfusion.training.hardware import arithmetic, choose_dtype
+from fastfusion.runtime.hardware import arithmetic, choose_dtype
 
 CPU, CLASSES = torch.device("cpu"), 60
 PROBLEMS: dict[str, tuple[tuple[int, ...], str, dict[str, Any]]] = {

@@ -11,15 +11,15 @@ import torch
 from bench.results import OURS, Row
 from bench.timing import wall_times
 from fastfusion import data, layouts
+from fastfusion.runtime.distributed import World
+from fastfusion.runtime.hardware import choose_device, choose_dtype
+from fastfusion.tasks.base import Draw, Inputs
+from fastfusion.tasks.skeleton import MAFormerTask, SkeletonFeed
 from fastfusion.training import load_recipe
-from fastfusion.training.checkpoint import Checkpoints, Standing
-from fastfusion.training.distributed import World
-from fastfusion.training.hardware import choose_device, choose_dtype
-from fastfusion.training.learner import Learner
-from fastfusion.training.loop import Loop
-from fastfusion.training.monitor import Monitor
-from fastfusion.training.task import Draw, Inputs
-from fastfusion.training.tasks.maformer import MAFormerTask, SkeletonFeed
+from fastfusion.training.engine.checkpoint import Checkpoints, Standing
+from fastfusion.training.engine.learner import Learner
+from fastfusion.training.engine.loop import Loop
+from fastfusion.training.engine.monitor import Monitor
 
 NEEDS_GPU = True
 # The first epoch compiles and captures. The second holds the first checkpoint, which no later one may follow so soon.

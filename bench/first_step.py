@@ -13,7 +13,7 @@ import torch
 from bench.maformer import CLASSES, PROBLEM, random_batch, training_step
 from bench.results import OURS, Row
 from fastfusion import models
-from fastfusion.training.hardware import tuned_convolutions
+from fastfusion.runtime.hardware import tuned_convolutions
 
 NEEDS_GPU = True
 

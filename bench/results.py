@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
 from fastfusion.errors import InputError
-from fastfusion.training.files import write_atomically
+from fastfusion.files import write_atomically
 
 OURS, SWEEP = "fastfusion", "sweep"
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 from bench.results import OURS, Row
-from fastfusion import data, training
-from fastfusion.training import files, report, run
-from fastfusion.training.inference import Classifier
+from fastfusion import data, files, report, training
+from fastfusion.inference.classifier import Classifier
+from fastfusion.runs import folder as run
 
 SUBJECTS, TRIALS = 9, (12, 120)  # of 8 classes: 864 and 8,640 clips
 SHORT_RUN = ("epochs=1", "report=false", "test=false", "device=cpu")

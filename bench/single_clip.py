@@ -15,11 +15,12 @@ from bench.epoch_rate import random_dataset
 from bench.problem import TOLERANCE, relative_error
 from bench.results import OURS, Row
 from bench.timing import Work, capture, device_times, wall_times
-from fastfusion import use_backend
-from fastfusion.training import Predictor, files, load_recipe, run, settings
-from fastfusion.training.graphs import EAGER_CALLS
-from fastfusion.training.hardware import arithmetic
-from fastfusion.training.tasks.maformer import MAFormerTask
+from fastfusion import files, settings, use_backend
+from fastfusion.runs import folder as run
+from fastfusion.runtime.graphs import EAGER_CALLS
+from fastfusion.runtime.hardware import arithmetic
+from fastfusion.tasks.skeleton import MAFormerTask
+from fastfusion.training import Predictor, load_recipe
 
 NEEDS_GPU = True
 PEERS = ("eager + graph", "compiled by block + graph")

@@ -12,15 +12,15 @@ import torch
 from bench.results import OURS, Row
 from bench.timing import wall_times
 from fastfusion import data
-from fastfusion.data.bounded_cache import BoundedCache
-from fastfusion.data.video import opencv
+from fastfusion.data.formats.video import opencv
+from fastfusion.data.sampling.frame_cache import BoundedCache
+from fastfusion.runtime.distributed import World
+from fastfusion.runtime.graphs import to_device
+from fastfusion.runtime.hardware import choose_device, choose_dtype
+from fastfusion.tasks.base import Draw
+from fastfusion.tasks.multimodal import UCFFormerTask
 from fastfusion.training import load_recipe
-from fastfusion.training.distributed import World
-from fastfusion.training.graphs import to_device
-from fastfusion.training.hardware import choose_device, choose_dtype
-from fastfusion.training.learner import Learner
-from fastfusion.training.task import Draw
-from fastfusion.training.tasks.ucfformer import UCFFormerTask
+from fastfusion.training.engine.learner import Learner
 
 NEEDS_GPU = True
 

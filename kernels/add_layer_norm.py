@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfusion.kernels.column_sums import sum_shares
-from fastfusion.kernels.launch import ceil_div, gpu, launch, power_of_two, scratch
-from fastfusion.kernels.replay import replayed
+from fastfusion.kernels.common.column_sums import sum_shares
+from fastfusion.kernels.runtime.launch import ceil_div, gpu, launch, power_of_two, scratch
+from fastfusion.kernels.runtime.replay import replayed
 
 TILE = 2048  # elements: 16 for each thread of four warps
 

@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfusion.kernels.launch import ceil_div, launch, power_of_two, scratch
-from fastfusion.kernels.replay import replayed
+from fastfusion.kernels.runtime.launch import ceil_div, launch, power_of_two, scratch
+from fastfusion.kernels.runtime.replay import replayed
 from fastfusion.reference.align_modalities import LEAST_NORM as _LEAST_NORM
 
 LEAST_NORM = tl.constexpr(_LEAST_NORM)

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfusion.kernels.launch import ceil_div, launch
-from fastfusion.kernels.replay import replayed
+from fastfusion.kernels.runtime.launch import ceil_div, launch
+from fastfusion.kernels.runtime.replay import replayed
 from fastfusion.reference.contrastive_loss import KNEE as _KNEE
 
 KNEE = tl.constexpr(_KNEE)

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfusion.kernels.dense import dense
-from fastfusion.kernels.launch import ceil_div, launch
+from fastfusion.kernels.common.dense import dense
+from fastfusion.kernels.runtime.launch import ceil_div, launch
 from fastfusion.shapes import empty_like_dense
 
 _TILE = 2048

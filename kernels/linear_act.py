@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfusion.kernels.column_sums import scale_and_sum
-from fastfusion.kernels.launch import ceil_div, dot_precision, gpu, launch
-from fastfusion.kernels.replay import replayed
+from fastfusion.kernels.common.column_sums import scale_and_sum
+from fastfusion.kernels.runtime.launch import ceil_div, dot_precision, gpu, launch
+from fastfusion.kernels.runtime.replay import replayed
 
 FEW_ROWS = 1024  # over the whole stack
 # From this many inputs, float32's small tiles reread more bytes than a separate pass for GELU moves.

@@ -5,7 +5,7 @@ from torch import Tensor
 from fastfusion.kernels.attention.call import Call
 from fastfusion.kernels.attention.launchers import run_backward, run_forward
 from fastfusion.kernels.attention.layout import unpack
-from fastfusion.kernels.replay import replayed
+from fastfusion.kernels.runtime.replay import replayed
 from fastfusion.shapes import stacked_attention_buffers
 
 

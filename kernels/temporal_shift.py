@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfusion.kernels.alignment import aligned, alignment
-from fastfusion.kernels.launch import ceil_div, launch
-from fastfusion.kernels.replay import replayed
+from fastfusion.kernels.common.alignment import aligned, alignment
+from fastfusion.kernels.runtime.launch import ceil_div, launch
+from fastfusion.kernels.runtime.replay import replayed
 
 BLOCK = 2048
 

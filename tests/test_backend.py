@@ -8,7 +8,7 @@ import torch
 
 from fastfusion import backend, nn, use_backend
 from fastfusion.errors import InputError
-from fastfusion.kernels.launch import launches
+from fastfusion.kernels.runtime.launch import launches
 
 
 def kernels_ran(device, dtype=torch.float32):
@@ -61,7 +61,15 @@ def test_unknown_names_are_refused(monkeypatch):
 
 
 def test_the_operators_load_no_heavy_library_and_read_the_variable():
-    heavy = {"pandas", "scipy", "matplotlib", "sklearn", "typer", "fastfusion.data", "fastfusion.kernels.launch"}
+    heavy = {
+        "pandas",
+        "scipy",
+        "matplotlib",
+        "sklearn",
+        "typer",
+        "fastfusion.data",
+        "fastfusion.kernels.runtime.launch",
+    }
     code = f"import sys, fastfusion.ops; print(fastfusion.backend.current_backend(), *{heavy} & set(sys.modules))"
     assert python(code, FASTFUSION_BACKEND="reference") == "reference"
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastfusion.data.video import opencv
+from fastfusion.data.formats.video import opencv
 
 
 def write_video(path, frames):

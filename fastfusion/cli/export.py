@@ -13,7 +13,7 @@ def export(
     out: Annotated[Path, typer.Option(help="The .onnx file to write.")],
 ) -> None:
     """Write a run as ONNX, checked against PyTorch, with notes on its preprocessing."""
-    from fastfusion.training.export import export_onnx, notes_path
+    from fastfusion.inference.export import export_onnx, notes_path
 
     error = export_onnx(run, out)
     say(f"Wrote {out}. In onnxruntime its logits are within {error:.1e} of PyTorch's.")

@@ -10,7 +10,7 @@ import typer
 from fastfusion.cli.options import JsonOption
 from fastfusion.cli.output import say, say_json
 from fastfusion.errors import InputError
-from fastfusion.training.settings import build, parse_overrides
+from fastfusion.settings import build, parse_overrides
 
 
 def inspect(
@@ -28,8 +28,8 @@ def inspect(
 ) -> None:
     """Show what a dataset holds: clips, classes, splits, lengths, anomalies and copies between the splits."""
     from fastfusion import data
-    from fastfusion.data.progress import reading_bar
-    from fastfusion.data.summary import summarise
+    from fastfusion.data.inspect.summary import summarise
+    from fastfusion.data.loading.progress import reading_bar
 
     table = parse_overrides(text.strip().removeprefix("data.").removeprefix("input.") for text in overrides or ())
     sampling_keys = [field.name for field in dataclasses.fields(data.Sampling) if field.name in table]
@@ -38,7 +38,7 @@ def inspect(
         dataset = data.load(path, build(data.LoadOptions, table), progress=progress)
     summary = summarise(dataset)
     if draw:
-        from fastfusion.data.drawing import draw_clip
+        from fastfusion.data.inspect.drawing import draw_clip
 
         if clip in dataset.names:
             index = dataset.names.index(clip)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import typer
 
 from fastfusion.errors import InputError
-from fastfusion.training.signals import Interrupted
+from fastfusion.training.engine.signals import Interrupted
 
 
 @contextmanager

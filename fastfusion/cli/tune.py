@@ -34,7 +34,7 @@ def tune(
     import torch
 
     from fastfusion import tuning
-    from fastfusion.training.hardware import choose_device
+    from fastfusion.runtime.hardware import choose_device
     from fastfusion.tuning.workloads import workload
 
     device = choose_device()

@@ -7,23 +7,23 @@ from typing import TYPE_CHECKING, Any
 if not find_spec("fastfusion.data._native"):
     raise ImportError("fastfusion's extension is not built for this Python: run `python setup.py build_ext --inplace`")
 
-from fastfusion.data.cache import cache_folder
-from fastfusion.data.clip_format import ClipFormat
-from fastfusion.data.dataset import Clips, Dataset
-from fastfusion.data.loading import load
-from fastfusion.data.multimodal import MultimodalSampler, MultimodalSampling
-from fastfusion.data.options import MODALITIES, STREAMS, LoadOptions, Sampling
-from fastfusion.data.raw_clips import read_clips, read_recording, read_skeleton
-from fastfusion.data.recognition import modality_of
-from fastfusion.data.recording import NoBodyError
-from fastfusion.data.sources import Source, Video
-from fastfusion.data.stick_figure import synthetic, write_synthetic
-from fastfusion.data.store import ClipStore
+from fastfusion.data.cleaning.options import MODALITIES, STREAMS, LoadOptions, Sampling
+from fastfusion.data.core.clip_format import ClipFormat
+from fastfusion.data.core.dataset import Clips, Dataset
+from fastfusion.data.core.recording import NoBodyError
+from fastfusion.data.core.sources import Source, Video
+from fastfusion.data.core.store import ClipStore
+from fastfusion.data.datasets.detect import modality_of
+from fastfusion.data.loading.cache import cache_folder
+from fastfusion.data.loading.load import load
+from fastfusion.data.loading.single import read_clips, read_recording, read_skeleton
+from fastfusion.data.loading.synthetic import synthetic, write_synthetic
+from fastfusion.data.sampling.multimodal import MultimodalSampler, MultimodalSampling
 
 if TYPE_CHECKING:
-    from fastfusion.data.batching import uniform, window_times
-    from fastfusion.data.inertial_sampler import InertialSampler
-    from fastfusion.data.skeleton_sampler import SkeletonSampler
+    from fastfusion.data.sampling.inertial import InertialSampler
+    from fastfusion.data.sampling.native import uniform, window_times
+    from fastfusion.data.sampling.skeleton import SkeletonSampler
 
 __all__ = [
     "MODALITIES",
@@ -55,10 +55,10 @@ __all__ = [
 
 # Only these need PyTorch, which takes longer to import than most datasets take to open.
 _SAMPLING = {
-    "InertialSampler": "inertial_sampler",
-    "SkeletonSampler": "skeleton_sampler",
-    "uniform": "batching",
-    "window_times": "batching",
+    "InertialSampler": "sampling.inertial",
+    "SkeletonSampler": "sampling.skeleton",
+    "uniform": "sampling.native",
+    "window_times": "sampling.native",
 }
 
 

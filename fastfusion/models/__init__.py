@@ -1,6 +1,6 @@
 """Whole networks, each written once for both backends."""
 
-from fastfusion.models.bodies import round_up_bodies
+from fastfusion.models.absent_bodies import round_up_bodies
 from fastfusion.models.maformer import MAFormer
 from fastfusion.models.ucfformer import UCFFormer
 

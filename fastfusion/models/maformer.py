@@ -8,7 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from fastfusion import layouts
-from fastfusion.models.bodies import select_bodies
+from fastfusion.models.absent_bodies import select_bodies
 from fastfusion.models.skeleton_features import bin_shares, with_bones_and_motion
 from fastfusion.nn import MAA, MAG, BatchNormAct, ConvNormAct, fold_batch_norms
 from fastfusion.nn._twice import twice

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from fastfusion.models.branches import side_by_side
+from fastfusion.models.cuda_streams import side_by_side
 from fastfusion.nn import FTMT, LinearAct, MCANet
 from fastfusion.nn.ftmt import Fusion
 from fastfusion.ops._checks import check_tensor

@@ -13,8 +13,8 @@ from fastfusion.nn.batch_norm_act import BatchNormAct, ConvNormAct
 from fastfusion.nn.csa import CSA
 from fastfusion.ops._checks import check_choice
 from fastfusion.ops._fork import fork
-from fastfusion.ops._normalised_csa import normalised_csa
-from fastfusion.ops._projected_attention import encoded, projected_attention
+from fastfusion.ops.fusions.normalised_csa import normalised_csa
+from fastfusion.ops.fusions.projected_attention import encoded, projected_attention
 from fastfusion.ops.pooled_attention import ACTIVATIONS
 from fastfusion.reference.rope import rope_angles, rotate
 from fastfusion.reference.softmax_beta import softmax_beta

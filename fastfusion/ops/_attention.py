@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fastfusion.kernels.attention.layout import forward_buffers, gradient_buffers, unpack
-from fastfusion.ops._library import define, differentiable
+from fastfusion.ops._dispatch import define, differentiable
 
 LARGEST_HEAD = 128
 

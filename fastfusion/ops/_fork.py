@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastfusion.backend import runs_fused
-from fastfusion.ops._library import define
+from fastfusion.ops._dispatch import define
 from fastfusion.shapes import empty_like_dense
 
 _add_up = define("add_up(Tensor[] terms) -> Tensor", "fork:add_up", lambda terms: empty_like_dense(terms[0]))

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastfusion import reference
 from fastfusion.backend import runs_fused
 from fastfusion.ops._checks import autocast, check_tensor
-from fastfusion.ops._library import define, differentiable
+from fastfusion.ops._dispatch import define, differentiable
 from fastfusion.ops._stacks import check_stack
 
 MAX_CHANNELS = 8192

@@ -10,7 +10,7 @@ from fastfusion import reference
 from fastfusion.backend import runs_fused
 from fastfusion.ops._attention import attention, checked_scale, limit
 from fastfusion.ops._checks import autocast, check_like, check_tensor
-from fastfusion.ops._library import define, differentiable
+from fastfusion.ops._dispatch import define, differentiable
 from fastfusion.shapes import stacked_attention_buffers
 
 _LAYOUTS = {"time": "bgth", "modality": "btgh"}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastfusion.backend import runs_fused
 from fastfusion.ops._checks import check_tensor
-from fastfusion.ops._library import define, differentiable, first_order, only_wanted, records_eagerly
+from fastfusion.ops._dispatch import define, differentiable, first_order, only_wanted, records_eagerly
 from fastfusion.reference.batch_norm_act import batch_norm_act as plain_batch_norm_act
 from fastfusion.reference.batch_norm_act import bias_act as plain_bias_act
 from fastfusion.shapes import NORM_GRADIENT_ROWS, channels_last, empty_like_dense, empty_signs, in_format

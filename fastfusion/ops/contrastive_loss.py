@@ -6,7 +6,7 @@ from torch import Tensor
 from fastfusion import reference
 from fastfusion.backend import runs_fused
 from fastfusion.ops._checks import check_tensor
-from fastfusion.ops._library import define, differentiable
+from fastfusion.ops._dispatch import define, differentiable
 
 _forward = define(
     "contrastive_loss(Tensor similarity, Tensor? valid) -> Tensor",

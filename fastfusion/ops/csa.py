@@ -9,10 +9,10 @@ from torch import Tensor
 
 from fastfusion.backend import runs_fused, runs_lean
 from fastfusion.ops._checks import check_tensor
-from fastfusion.ops._library import define, differentiable
+from fastfusion.ops._dispatch import define, differentiable
+from fastfusion.ops.cpu.csa_collapsed import collapsed_csa
 from fastfusion.reference.csa import csa as literal_csa
 from fastfusion.reference.csa import mag as literal_mag
-from fastfusion.reference.csa_collapsed import collapsed_csa
 from fastfusion.shapes import CsaBuffers, channels_last, empty_like_dense, in_format
 
 MAX_GROUP_CHANNELS = 128

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from fastfusion.backend import runs_fused, runs_lean
 from fastfusion.ops._checks import autocast, check_beta, check_choice, check_like, check_tensor
-from fastfusion.ops._library import define, differentiable, only_wanted
-from fastfusion.reference.attention_map_lean import lean_attention_map
+from fastfusion.ops._dispatch import define, differentiable, only_wanted
+from fastfusion.ops.cpu.attention_map_lean import lean_attention_map
 from fastfusion.reference.pooled_attention import apply_map as plain_apply_map
 from fastfusion.reference.pooled_attention import attention_map as plain_attention_map
 from fastfusion.shapes import padded_tokens

@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fastfusion.training.ablation import ablate
-    from fastfusion.training.evaluation import Evaluation, evaluate
-    from fastfusion.training.export import export_onnx
-    from fastfusion.training.graphs import Graphed
-    from fastfusion.training.predictor import Prediction, Predictor
-    from fastfusion.training.recipe import Recipe, load_recipe
-    from fastfusion.training.run import Run
-    from fastfusion.training.series import train
-    from fastfusion.training.streaming import SlidingWindow, Span, merge_spans
+    from fastfusion.inference.evaluation import Evaluation, evaluate
+    from fastfusion.inference.export import export_onnx
+    from fastfusion.inference.predictor import Prediction, Predictor
+    from fastfusion.inference.streaming import SlidingWindow, Span, merge_spans
+    from fastfusion.recipes.recipe import Recipe, load_recipe
+    from fastfusion.runs.folder import Run
+    from fastfusion.runtime.graphs import Graphed
+    from fastfusion.training.experiments.ablation import ablate
+    from fastfusion.training.experiments.series import train
 
 __all__ = [
     "Evaluation",
@@ -32,11 +32,21 @@ __all__ = [
 ]
 
 # Cheapest first: a predictor does not load the training loop, nor `--help` PyTorch.
-_MODULES = ("graphs", "recipe", "run", "predictor", "streaming", "evaluation", "export", "series", "ablation")
+_MODULES = (
+    "runtime.graphs",
+    "recipes.recipe",
+    "runs.folder",
+    "inference.predictor",
+    "inference.streaming",
+    "inference.evaluation",
+    "inference.export",
+    "training.experiments.series",
+    "training.experiments.ablation",
+)
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        modules = (import_module(f"{__name__}.{module}") for module in _MODULES)
+        modules = (import_module(f"fastfusion.{module}") for module in _MODULES)
         return next(getattr(module, name) for module in modules if hasattr(module, name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

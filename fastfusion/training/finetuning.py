@@ -8,9 +8,9 @@ from torch import nn
 
 from fastfusion.data import Dataset
 from fastfusion.errors import InputError
-from fastfusion.training.run import SPLIT, Run, first_misfit
-from fastfusion.training.split_record import SplitRecord, among
-from fastfusion.training.task import Task
+from fastfusion.runs.folder import SPLIT, Run, first_misfit
+from fastfusion.runs.split_record import SplitRecord, among
+from fastfusion.tasks.base import Task
 
 
 def start_from(source: Run, task: Task, model: nn.Module) -> str:

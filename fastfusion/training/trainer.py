@@ -7,22 +7,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastfusion import files, settings
 from fastfusion.data import Dataset
 from fastfusion.errors import InputError
-from fastfusion.training import files, hardware, run, settings
-from fastfusion.training.checkpoint import Checkpoints
-from fastfusion.training.distributed import World
-from fastfusion.training.evaluation import SPLIT_KEYS, Evaluation, Selection, Split, evaluate_selections
+from fastfusion.inference.classifier import Ensemble
+from fastfusion.inference.evaluation import SPLIT_KEYS, Evaluation, Selection, Split, evaluate_selections
+from fastfusion.recipes.recipe import Recipe, load_recipe
+from fastfusion.runs import folder as run
+from fastfusion.runs.selection import apply_split, load_data, with_data_path
+from fastfusion.runs.split_record import SplitRecord, copies_of_seen_clips, write_split
+from fastfusion.runtime import hardware
+from fastfusion.runtime.distributed import World
+from fastfusion.tasks.base import Task, task_class
+from fastfusion.text import counted
+from fastfusion.training.engine.checkpoint import Checkpoints
+from fastfusion.training.engine.learner import Learner
+from fastfusion.training.engine.loop import Loop
+from fastfusion.training.engine.monitor import Monitor
 from fastfusion.training.finetuning import seen_by_sources, start_from, withhold_seen
-from fastfusion.training.inference import Ensemble
-from fastfusion.training.learner import Learner
-from fastfusion.training.loop import Loop
-from fastfusion.training.monitor import Monitor
-from fastfusion.training.recipe import Recipe, load_recipe
-from fastfusion.training.split_record import SplitRecord, copies_of_seen_clips, write_split
-from fastfusion.training.splits import apply_split, load_data, with_data_path
-from fastfusion.training.task import Task, task_class
-from fastfusion.training.text import counted
 
 # These may differ when a run resumes. The data may move, too: its fingerprint is compared instead.
 _FREE_KEYS = ("description", "device", "cuda_graph", "checkpoint_seconds", "report", "data.path", "data.cache")
@@ -171,7 +173,7 @@ def _finish(folder: Path, loop: Loop, notes: list[str]) -> dict[str, Any]:
     }
     world.on_leader(lambda: files.write_json(folder / run.METRICS, results))
     if recipe.report:
-        from fastfusion.training.report import write_report  # matplotlib and scikit-learn take seconds to import
+        from fastfusion.report import write_report  # matplotlib and scikit-learn take seconds to import
 
         shown = evaluations.get("test") or evaluations.get("validation")
         world.on_leader(lambda: write_report(folder, ensemble.members[0], shown, results))

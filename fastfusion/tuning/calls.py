@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils._pytree import TreeSpec, keystr, tree_flatten_with_path, tree_unflatten
 
 from fastfusion import ops
-from fastfusion.ops._normalised_csa import normalised_csa
-from fastfusion.ops._projected_attention import projected_attention
 from fastfusion.ops.axis_attention import stacked_axis_attention
+from fastfusion.ops.fusions.normalised_csa import normalised_csa
+from fastfusion.ops.fusions.projected_attention import projected_attention
 from fastfusion.verify import Case
 from fastfusion.verify.calls import as_tuple
 

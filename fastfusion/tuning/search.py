@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from fastfusion.errors import InputError
-from fastfusion.kernels.launch import Gpu, gpu
-from fastfusion.kernels.tuned import Offer, trying
-from fastfusion.kernels.tuned_table import FORMAT_VERSION, Changes, platform, read_table
-from fastfusion.training.files import write_json
+from fastfusion.files import write_json
+from fastfusion.kernels.runtime.launch import Gpu, gpu
+from fastfusion.kernels.runtime.tuned import Offer, trying
+from fastfusion.kernels.runtime.tuned_table import FORMAT_VERSION, Changes, platform, read_table
 from fastfusion.tuning.calls import Call, calls_of
 from fastfusion.tuning.clock import Clock, graph_clock
 from fastfusion.verify.accuracy import judge, run_reference

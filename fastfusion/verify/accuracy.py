@@ -76,7 +76,7 @@ def runnable(case: Case, device: torch.device) -> list[torch.dtype]:
 
 def check(case: Case, dtype: torch.dtype, device: torch.device) -> Verdict:
     """Run one case on the kernels, forward and backward, and compare it with the float64 reference."""
-    from fastfusion.kernels.launch import launches
+    from fastfusion.kernels.runtime.launch import launches
 
     arguments, at_start = draw_arguments(case, dtype, device), launches.total()
     with np.errstate(over="ignore"):  # the interpreter's NumPy warns as a sigmoid saturates

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from fastfusion import backend
-from fastfusion.kernels import launch
+from fastfusion.kernels.runtime import launch
 from fastfusion.verify.calls import differentiate, draw_arguments, fused
 from fastfusion.verify.cases import all_cases
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fastfusion.kernels.attention import settings
 from fastfusion.kernels.attention.tiles import Job
-from fastfusion.kernels.launch import dot_precision, gpu, power_of_two
-from fastfusion.kernels.rope import rope_table
+from fastfusion.kernels.common.rope import rope_table
+from fastfusion.kernels.runtime.launch import dot_precision, gpu, power_of_two
 
 Operand = tuple[Tensor, int, int, int, int]
 

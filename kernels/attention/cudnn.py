@@ -15,7 +15,7 @@ from fastfusion.kernels.attention import steps, streamed
 from fastfusion.kernels.attention.call import Call, Operand
 from fastfusion.kernels.attention.streamed import ROWS_AT_ONCE, block_of, turn_into, turned
 from fastfusion.kernels.attention.tiles import LOG2_E, Job, load, query_rows, row_index
-from fastfusion.kernels.launch import ceil_div, gpu, launch
+from fastfusion.kernels.runtime.launch import ceil_div, gpu, launch
 
 LEAST_LENGTH = 1024
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from fastfusion.kernels.attention import cudnn, resident, single_tile, streamed
 from fastfusion.kernels.attention.call import Call
 from fastfusion.kernels.attention.layout import forward_buffers, gradient_buffers, unpack
-from fastfusion.kernels.replay import replayed
+from fastfusion.kernels.runtime.replay import replayed
 
 _FAMILIES = {"single_tile": single_tile, "resident": resident, "streamed": streamed}
 

@@ -18,7 +18,7 @@ from fastfusion.kernels.attention.tiles import (
     load_turned,
     query_rows,
 )
-from fastfusion.kernels.launch import launch
+from fastfusion.kernels.runtime.launch import launch
 
 
 @triton.jit

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from fastfusion.kernels.launch import Gpu, ceil_div, power_of_two
-from fastfusion.kernels.tuned import Choices, rule, tuned
+from fastfusion.kernels.runtime.launch import Gpu, ceil_div, power_of_two
+from fastfusion.kernels.runtime.tuned import Choices, rule, tuned
 
 RESIDENT_BYTES = 10  # of shared memory, at most, for each element of k in the resident backward kernel
 _WARPS = {"num_warps": (1, 2, 4, 8)}

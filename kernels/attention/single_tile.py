@@ -21,7 +21,7 @@ from fastfusion.kernels.attention.tiles import (
     store,
     store_turned_back,
 )
-from fastfusion.kernels.launch import ceil_div, launch
+from fastfusion.kernels.runtime.launch import ceil_div, launch
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastfusion.kernels.attention.call import Call
 from fastfusion.kernels.attention.tiles import LOG2_E, Job, Rows, row_index, store, store_turned_back
-from fastfusion.kernels.launch import ceil_div, scratch
+from fastfusion.kernels.runtime.launch import ceil_div, scratch
 
 HUGE = tl.constexpr(1e37)  # stands in for infinity, so that a row with no key never computes inf − inf
 

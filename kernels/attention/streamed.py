@@ -14,7 +14,7 @@ from fastfusion.kernels.attention import steps
 from fastfusion.kernels.attention.call import Call, Operand
 from fastfusion.kernels.attention.steps import product
 from fastfusion.kernels.attention.tiles import Job, key_rows, load, load_turned, query_rows, rows_of, store, turn
-from fastfusion.kernels.launch import ceil_div, launch, scratch
+from fastfusion.kernels.runtime.launch import ceil_div, launch, scratch
 
 ROWS_AT_ONCE = 32  # in the passes that only move rows
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fastfusion.kernels.rope import rotate
+from fastfusion.kernels.common.rope import rotate
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 

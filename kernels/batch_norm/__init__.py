@@ -5,14 +5,14 @@ from math import prod
 import torch
 from torch import Tensor
 
-from fastfusion.kernels.alignment import alignment
 from fastfusion.kernels.batch_norm import normalise_kernels
 from fastfusion.kernels.batch_norm.statistics_kernels import MAX_CHUNKS, batch_norm_moments, batch_norm_statistics
 from fastfusion.kernels.batch_norm.tiles import Tiling
-from fastfusion.kernels.constants import constants
-from fastfusion.kernels.dense import contiguous, dense
-from fastfusion.kernels.launch import ceil_div, gpu, launch, scratch
-from fastfusion.kernels.replay import replayed
+from fastfusion.kernels.common.alignment import alignment
+from fastfusion.kernels.common.constants import constants
+from fastfusion.kernels.common.dense import contiguous, dense
+from fastfusion.kernels.runtime.launch import ceil_div, gpu, launch, scratch
+from fastfusion.kernels.runtime.replay import replayed
 from fastfusion.shapes import NORM_GRADIENT_ROWS, channels_last, empty_like_dense, empty_signs, norm_tile
 
 _SECOND_STAGE_CHANNELS = 4

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fastfusion.kernels.alignment import aligned
+from fastfusion.kernels.common.alignment import aligned
 
 # Rows of `gradients` [7,C]. The first three are the gradients of the weight, the bias and the input's bias. With g the
 # gradient under the activation, the others give dx = SCALE·g − sample weight·(OFFSET + SLOPE·(x − CENTRE)).

@@ -1,4 +1,4 @@
-"""Launchers of CSA and MAG. `reference/csa_collapsed.py` states the form that the kernels compute."""
+"""Launchers of CSA and MAG. `ops/cpu/csa_collapsed.py` states the form that the kernels compute."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfusion.kernels.constants import constants
+from fastfusion.kernels.common.constants import constants
+from fastfusion.kernels.common.dense import contiguous, dense
 from fastfusion.kernels.csa import backward_kernels, forward_kernels
 from fastfusion.kernels.csa.settings import settings
 from fastfusion.kernels.csa.weight_gradients import csa_weight_gradients
-from fastfusion.kernels.dense import contiguous, dense
-from fastfusion.kernels.launch import ceil_div, launch, scratch
-from fastfusion.kernels.replay import replayed
+from fastfusion.kernels.runtime.launch import ceil_div, launch, scratch
+from fastfusion.kernels.runtime.replay import replayed
 from fastfusion.shapes import CsaBuffers, empty_like_dense
 
 

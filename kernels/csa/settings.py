@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastfusion.kernels.csa.tiles import Tiling
-from fastfusion.kernels.launch import Gpu, ceil_div, gpu, power_of_two
-from fastfusion.kernels.tuned import rule, tuned
+from fastfusion.kernels.runtime.launch import Gpu, ceil_div, gpu, power_of_two
+from fastfusion.kernels.runtime.tuned import rule, tuned
 from fastfusion.shapes import channels_last as is_channels_last
 
 

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfusion.kernels.alignment import alignment
-from fastfusion.kernels.constants import constants
-from fastfusion.kernels.dense import contiguous
-from fastfusion.kernels.launch import ceil_div, gpu, launch, power_of_two, scratch
+from fastfusion.kernels.common.alignment import alignment
+from fastfusion.kernels.common.constants import constants
+from fastfusion.kernels.common.dense import contiguous
+from fastfusion.kernels.common.rope import rope_table
 from fastfusion.kernels.pooled_attention.map_kernels import map_from_scores, rotate_heads, score_gradients
 from fastfusion.kernels.pooled_attention.products import mix_tokens, token_products
 from fastfusion.kernels.pooled_attention.settings import settings
-from fastfusion.kernels.replay import replayed
-from fastfusion.kernels.rope import rope_table
+from fastfusion.kernels.runtime.launch import ceil_div, gpu, launch, power_of_two, scratch
+from fastfusion.kernels.runtime.replay import replayed
 from fastfusion.shapes import padded_tokens
 
 _TILE = 2048  # elements, in the kernels that are not products

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from fastfusion.kernels.alignment import aligned
-from fastfusion.kernels.rope import rotate
+from fastfusion.kernels.common.alignment import aligned
+from fastfusion.kernels.common.rope import rotate
 
 
 @triton.jit(do_not_specialize=["S"])

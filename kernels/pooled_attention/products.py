@@ -10,8 +10,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fastfusion.kernels.alignment import aligned
-from fastfusion.kernels.rope import rotate
+from fastfusion.kernels.common.alignment import aligned
+from fastfusion.kernels.common.rope import rotate
 
 
 class Tiling(NamedTuple):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastfusion.kernels.launch import Gpu, ceil_div, dot_precision, gpu
 from fastfusion.kernels.pooled_attention.products import Tiling
-from fastfusion.kernels.tuned import rule, tuned
+from fastfusion.kernels.runtime.launch import Gpu, ceil_div, dot_precision, gpu
+from fastfusion.kernels.runtime.tuned import rule, tuned
 
 
 class Setting(NamedTuple):

@@ -1,6 +1,6 @@
 import os
 
-from fastfusion.data.bounded_cache import BoundedCache
+from fastfusion.data.sampling.frame_cache import BoundedCache
 
 ENTRY = 100  # bytes on disk: 96 and a checksum
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from fastfusion import data
-from fastfusion.data import cache, loading
+from fastfusion.data.loading import cache
+from fastfusion.data.loading import load as loading
 from fastfusion.errors import InputError
 from tests.data.files import class_folders, person, same_clips, write
 

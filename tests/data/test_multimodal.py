@@ -3,9 +3,10 @@ import pytest
 import torch
 
 from fastfusion import layouts
-from fastfusion.data import ClipFormat, Clips, ClipStore, Source, Video, video_sampler
-from fastfusion.data.bounded_cache import BoundedCache
-from fastfusion.data.multimodal import (
+from fastfusion.data import ClipFormat, Clips, ClipStore, Source, Video
+from fastfusion.data.sampling import video as video_sampler
+from fastfusion.data.sampling.frame_cache import BoundedCache
+from fastfusion.data.sampling.multimodal import (
     InertialWindows,
     MultimodalSampler,
     MultimodalSampling,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fastfusion.data import Source, Video
-from fastfusion.data.video import read_video
+from fastfusion.data.formats.video import read_video
 from fastfusion.errors import InputError
 from tests.videos import counting_frames, frame_numbers, write_video
 

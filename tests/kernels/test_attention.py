@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastfusion.kernels.attention import cudnn, launchers, settings, streamed
-from fastfusion.kernels.launch import assumed_gpu, launches
+from fastfusion.kernels.runtime.launch import assumed_gpu, launches
 from fastfusion.verify import Case, check
 
 

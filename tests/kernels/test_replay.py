@@ -13,8 +13,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastfusion import ops, use_backend
-from fastfusion.kernels import replay, tuned
-from fastfusion.kernels.launch import Launch, Recording, launches
+from fastfusion.kernels.runtime import replay, tuned
+from fastfusion.kernels.runtime.launch import Launch, Recording, launches
 from fastfusion.verify import all_cases
 from fastfusion.verify.calls import differentiate, draw_arguments, fused, incoming_gradient
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from fastfusion.errors import InputError
-from fastfusion.kernels import tuned, tuned_table
-from fastfusion.kernels.launch import Gpu
+from fastfusion.kernels.runtime import tuned, tuned_table
+from fastfusion.kernels.runtime.launch import Gpu
 
 GPU = Gpu(80, 108, 163 * 1024, "NVIDIA A100")
 SHIPPED = {"warps": 4, "stages": 2}
@@ -37,7 +37,10 @@ def test_a_table_changes_only_its_fields(setting, encoding):
 
 def test_a_table_from_another_gpu_or_triton_or_release_is_not_applied(setting, monkeypatch, tmp_path):
     texts = [table({"warps": 8}, GPU._replace(name="NVIDIA L4"))]
-    for name, value in (("version", lambda package: "0.1"), ("__file__", str(tmp_path / "other_kernels.py"))):
+    for name, value in (
+        ("version", lambda package: "0.1"),
+        ("__file__", str(tmp_path / "runtime" / "other_kernels.py")),
+    ):
         with monkeypatch.context() as patch:
             patch.setattr(tuned_table, name, value)
             texts.append(table({"warps": 8}))
@@ -68,7 +71,7 @@ def test_a_damaged_table_is_named(setting, text, cause):
 
 
 def test_the_variable_names_the_table(tmp_path):
-    code = "from fastfusion.kernels import launch, tuned; tuned.tuned('site', {}, {}, launch.assumed_gpu)"
+    code = "from fastfusion.kernels.runtime import launch, tuned; tuned.tuned('site', {}, {}, launch.assumed_gpu)"
     environment = os.environ | {"FASTFUSION_TUNING": str(tmp_path / "absent.json")}
     errors = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True).stderr
     assert "absent.json: the tuning table cannot be read (No such file or directory)" in errors

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from fastfusion import layouts, models, use_backend
-from fastfusion.kernels.launch import launches
+from fastfusion.kernels.runtime.launch import launches
 
 # Few joints keep the interpreter quick. The parts interleave, so the model has to sort them.
 STICK = layouts.Layout("stick", (0, 0, 0, 0, 0, 1), ((0,), (1, 5), (2,), (3,), (4,)), (0,), ())
@@ -183,7 +183,7 @@ def test_the_weights_can_be_made_channels_last():
 
 @pytest.mark.gpu
 def test_compiles_with_cuda_graphs_from_the_first_call(monkeypatch):
-    monkeypatch.setattr("fastfusion.kernels.rope._tables", {})
+    monkeypatch.setattr("fastfusion.kernels.common.rope._tables", {})
     model, x = small((8,), mag=False).cuda().eval(), torch.randn(2, 3, 6, 6, 1, device="cuda")
     compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
     with torch.no_grad():

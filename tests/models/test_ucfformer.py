@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from bench.ucfformer_plain import PlainUCFFormer
 from fastfusion import ops, use_backend
-from fastfusion.kernels.launch import launches
+from fastfusion.kernels.runtime.launch import launches
 from fastfusion.models import UCFFormer
 from fastfusion.models.backbones import STGCN, DeepConvLSTM
 

@@ -4,7 +4,7 @@ from torch.nn import MultiheadAttention
 from torch.testing import assert_close
 
 from fastfusion import nn, ops, use_backend
-from fastfusion.kernels.launch import launches
+from fastfusion.kernels.runtime.launch import launches
 
 
 @pytest.fixture(params=["reference", "fused"])

@@ -8,7 +8,7 @@ import torch
 
 from bench import traffic
 from fastfusion import layouts, nn, use_backend
-from fastfusion.kernels.launch import launches
+from fastfusion.kernels.runtime.launch import launches
 from fastfusion.models.backbones import ResNet
 from fastfusion.models.maformer import Block
 

@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional as F
 
 from fastfusion import nn, use_backend
-from fastfusion.kernels import launch
+from fastfusion.kernels.runtime import launch
 from fastfusion.verify import check
 from fastfusion.verify.cases.batch_norm_act import CASES
 

@@ -8,7 +8,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.testing import assert_close
 
 from fastfusion import ops, reference, use_backend
-from fastfusion.kernels.launch import launches
+from fastfusion.kernels.runtime.launch import launches
 from fastfusion.verify import Case, check
 
 # One length for each family of kernels, in float16.

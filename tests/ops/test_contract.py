@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from fastfusion import ops, reference, use_backend
-from fastfusion.kernels.launch import launches
+from fastfusion.kernels.runtime.launch import launches
 from fastfusion.verify import all_cases, check, runnable
 from fastfusion.verify.accuracy import judge, run_reference
 from fastfusion.verify.calls import as_tuple, differentiate, draw_arguments, function, fused, incoming_gradient, literal

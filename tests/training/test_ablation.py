@@ -9,11 +9,11 @@ from fastfusion import training
 from fastfusion.cli import main
 from fastfusion.cli.ablate import table_lines
 from fastfusion.errors import InputError
-from fastfusion.training import ablation
-from fastfusion.training.cost import model_cost
-from fastfusion.training.series_scores import difference, mean_and_deviation
-from fastfusion.training.splits import load_data, with_data_path
-from fastfusion.training.task import task_class
+from fastfusion.inference.cost import model_cost
+from fastfusion.runs.selection import load_data, with_data_path
+from fastfusion.tasks.base import task_class
+from fastfusion.training.experiments import ablation
+from fastfusion.training.experiments.statistics import difference, mean_and_deviation
 from tests.training.helpers import TINY, same_weights, tiny, train
 
 

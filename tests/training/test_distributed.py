@@ -12,8 +12,8 @@ import torch
 
 from fastfusion import training
 from fastfusion.errors import InputError
-from fastfusion.training.learner import Learner
-from fastfusion.training.signals import Interrupted
+from fastfusion.training.engine.learner import Learner
+from fastfusion.training.engine.signals import Interrupted
 from tests.training.helpers import same_weights, train
 from tests.training.test_ucfformer_task import train as train_ucfformer
 

@@ -7,8 +7,8 @@ from scipy.special import softmax
 
 from fastfusion import training
 from fastfusion.errors import InputError
-from fastfusion.training import export
-from fastfusion.training.tasks.maformer import MAFormerTask
+from fastfusion.inference import export
+from fastfusion.tasks.skeleton import MAFormerTask
 from tests.training.helpers import skeleton_files, train
 
 onnxruntime = pytest.importorskip("onnxruntime")

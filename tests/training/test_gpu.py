@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from fastfusion import data, training
-from fastfusion.kernels.launch import launches
-from fastfusion.training.tasks import maformer
+from fastfusion.kernels.runtime.launch import launches
+from fastfusion.tasks import skeleton as maformer
 from tests.training.helpers import skeleton_files, train, weights
 from tests.training.test_resume import interrupt
 

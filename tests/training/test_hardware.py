@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fastfusion.training.hardware import choose_dtype
+from fastfusion.runtime.hardware import choose_dtype
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 from scipy.special import softmax
 from sklearn.metrics import accuracy_score, f1_score, log_loss, top_k_accuracy_score
 
-from fastfusion.training.metrics import score
+from fastfusion.inference.metrics import score
 
 
 @pytest.mark.parametrize("clips", [7, 300])

@@ -1,6 +1,6 @@
 import pytest
 
-from fastfusion.training.optimizer import OptimizerSettings, learning_rate
+from fastfusion.recipes.optimizer import OptimizerSettings, learning_rate
 
 
 def test_the_papers_schedule_warms_up_and_drops_at_its_milestones():

@@ -1,6 +1,6 @@
 import numpy as np
 
-from fastfusion.training.order import epoch_order
+from fastfusion.training.engine.order import epoch_order
 from tests.training.helpers import tiny
 
 LABELS = np.array([0] * 90 + [1] * 8 + [2] * 2 + [3] * 20)

@@ -3,9 +3,9 @@ import re
 import pytest
 
 from fastfusion.errors import InputError
+from fastfusion.recipes.recipe import shipped_recipes
+from fastfusion.settings import to_toml
 from fastfusion.training import load_recipe
-from fastfusion.training.recipe import shipped_recipes
-from fastfusion.training.settings import to_toml
 
 
 @pytest.mark.parametrize("name", shipped_recipes())

@@ -12,11 +12,11 @@ import time
 import numpy as np
 import pytest
 
+from fastfusion import files
 from fastfusion.errors import InputError
-from fastfusion.training import files
-from fastfusion.training.learner import Learner
-from fastfusion.training.loop import Loop
-from fastfusion.training.signals import Interrupted
+from fastfusion.training.engine.learner import Learner
+from fastfusion.training.engine.loop import Loop
+from fastfusion.training.engine.signals import Interrupted
 from tests.training.helpers import same_weights, skeleton_files, train
 
 EVERYTHING = (
@@ -84,7 +84,7 @@ def test_twenty_kills_at_random_moments(clips, tmp_path):
     settings = (*EVERYTHING, "checkpoint_seconds=0", "min_steps_per_epoch=3")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["fastfusion.training.series", "fastfusion.training.tasks.maformer", "torch._dynamo"]
+        ["fastfusion.training.experiments.series", "fastfusion.tasks.skeleton", "torch._dynamo"]
     )
 
     def start(out):

@@ -11,7 +11,7 @@ import pytest
 from scipy.special import softmax
 
 from fastfusion import training
-from fastfusion.training.tasks import maformer
+from fastfusion.tasks import skeleton as maformer
 from tests.data.files import ntu_pose, ntu_text, write
 from tests.training.helpers import skeleton_files
 

@@ -9,8 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fastfusion import data, training
 from fastfusion.errors import InputError
-from fastfusion.training import run
-from fastfusion.training.learner import Learner
+from fastfusion.runs import folder as run
+from fastfusion.training.engine.learner import Learner
 from tests.training.helpers import same_weights, skeleton_files, train, weights
 
 

@@ -16,10 +16,10 @@ import torch
 from fastfusion import data, training
 from fastfusion.errors import InputError
 from fastfusion.models.backbones import MAFormerBackbone, ResNet
-from fastfusion.training.recipe import shipped_recipes
-from fastfusion.training.signals import Interrupted
-from fastfusion.training.task import task_class
-from fastfusion.training.tasks.ucfformer.presence import reveals_class
+from fastfusion.recipes.recipe import shipped_recipes
+from fastfusion.tasks.base import task_class
+from fastfusion.tasks.multimodal.presence import reveals_class
+from fastfusion.training.engine.signals import Interrupted
 from tests.data.files import ntu_pose, ntu_text, write
 from tests.training.helpers import same_weights, weights
 from tests.training.test_resume import before_step

@@ -10,9 +10,9 @@ from triton.runtime.errors import OutOfResources
 from fastfusion import models, nn, tuning, use_backend
 from fastfusion.cli import main
 from fastfusion.errors import InputError
-from fastfusion.kernels import tuned
 from fastfusion.kernels.attention import streamed
-from fastfusion.kernels.launch import launches
+from fastfusion.kernels.runtime import tuned
+from fastfusion.kernels.runtime.launch import launches
 from fastfusion.ops import beta_attention
 from fastfusion.tuning.calls import calls_of
 from fastfusion.tuning.workloads import WORKLOADS, workload

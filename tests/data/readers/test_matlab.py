@@ -3,7 +3,7 @@ import pytest
 from scipy.io import savemat
 
 from fastfusion.data import Source
-from fastfusion.data.readers.matlab import read_variable
+from fastfusion.data.formats.matlab import read_variable
 from fastfusion.errors import InputError
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fastfusion import data
-from fastfusion.data.readers import safe_pickle
+from fastfusion.data.formats import safe_pickle
 from fastfusion.errors import InputError
 from tests.data.files import person, write
 

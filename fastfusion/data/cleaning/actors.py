@@ -1,0 +1,159 @@
+"""Finding the actors among the bodies that a pose estimator reports."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fastfusion.data.core.limits import MAX_BODIES
+from fastfusion.data.core.recording import Recording
+from fastfusion.layouts import Layout
+
+_LONGEST_GAP, _BRIEF_GAP = 300, 30  # frames for which a tracker may lose a body
+_FRAMES_TO_MOVE_OWN_SIZE = 10
+_STILL_WEIGHT = 0.03  # so that a large, motionless body still outranks a distant passer-by
+
+
+def missing_joints(values: np.ndarray, channels: str, min_confidence: float) -> np.ndarray:
+    """bool [P,T,V]: joints written as NaN, at 0 or −1 on every axis, or with a low confidence."""
+    planes = np.ascontiguousarray(np.moveaxis(values, -1, 0))
+    coordinates = planes[: len(channels.removesuffix("c"))]
+    missing = ~np.isfinite(planes).all(0) | (coordinates == -1).all(0)
+    if channels.endswith("c"):
+        missing |= planes[-1] < min_confidence
+    # Beside a confidence, x and y are in an image, and z says nothing about whether the joint was found.
+    at_origin = (coordinates[: 2 if channels.endswith("c") else 3] == 0).all(0)
+    if at_origin.any():
+        # In data that is centred on the body, one joint really is at the origin.
+        lone = at_origin.sum(-1) == 1
+        poses = np.where(missing[lone], 0, coordinates[:, lone]).astype(np.float64)
+        middle = poses.mean(-1, keepdims=True)
+        others = np.where(at_origin[lone] | missing[lone], 0, np.square(poses - middle).sum(0))
+        centred = (poses < 0).any((0, 2)) & (np.square(middle).sum(0)[:, 0] <= others.max(-1))
+        at_origin[lone] &= ~centred[:, None]
+    return missing | at_origin
+
+
+@dataclass(eq=False)
+class Body:
+    """One body, in the frames where it is seen."""
+
+    frames: np.ndarray
+    poses: np.ndarray
+    missing: np.ndarray
+    axes: int
+
+    def __getitem__(self, rows: slice) -> "Body":
+        return Body(self.frames[rows], self.poses[rows], self.missing[rows], self.axes)
+
+    @cached_property
+    def _seen(self) -> np.ndarray:
+        return ~self.missing[..., None]
+
+    @cached_property
+    def _points(self) -> np.ndarray:
+        """Zero where a joint is missing, so that sums skip it."""
+        return np.where(self._seen, self.poses[..., : self.axes], 0).astype(np.float64)
+
+    @cached_property
+    def middles(self) -> np.ndarray:
+        return self._points.sum(1) / self._seen.sum(1)
+
+    @cached_property
+    def _offsets(self) -> np.ndarray:
+        return (self._points - self.middles[:, None]) * self._seen
+
+    @cached_property
+    def size(self) -> float:
+        """The RMS distance of the joints from their mean."""
+        return float(np.sqrt(np.square(self._offsets).sum() / self._seen.sum()))
+
+    def prominence(self) -> float:
+        """High for a body that stays long, looks large and moves its limbs. Merely crossing the image adds nothing."""
+        usual_pose = self._offsets.sum(0) / np.maximum(self._seen.sum(0), 1)
+        articulation = np.sqrt(np.square((self._offsets - usual_pose) * self._seen).sum() / self._seen.sum())
+        return len(self.frames) * self.size * float(articulation + _STILL_WEIGHT * self.size)
+
+    def upward(self, layout: Layout) -> np.ndarray:
+        """From the legs to the trunk, in body sizes, or zeros if either is never seen."""
+        sums, counts = self._points.sum(0), self._seen.sum(0)
+        trunk, legs = list(layout.parts[0]), list(layout.parts[3] + layout.parts[4])
+        direction = sums[trunk].sum(0) * counts[legs].sum() - sums[legs].sum(0) * counts[trunk].sum()
+        return direction / (counts[trunk].sum() * counts[legs].sum() * self.size or 1)
+
+    def reach(self, frames: np.ndarray | int) -> np.ndarray | float:
+        """How far it can have moved in so many frames."""
+        return self.size * (1 + frames / _FRAMES_TO_MOVE_OWN_SIZE)
+
+    def cut_at_jumps(self, crowded: np.ndarray) -> list["Body"]:
+        """Detectors that do not track list people in any order, so a "track" can leap from one to another."""
+        both = self._seen[1:] & self._seen[:-1]
+        moves = np.linalg.norm((np.diff(self._points, axis=0) * both).sum(1) / np.maximum(both.sum(1), 1), axis=-1)
+        leaps = (moves > self.reach(np.diff(self.frames))) & (crowded[self.frames[1:]] | crowded[self.frames[:-1]])
+        bounds = [0, *(np.flatnonzero(leaps) + 1), len(self.frames)]
+        return [self[start:end] for start, end in itertools.pairwise(bounds)]
+
+
+def points_down(upward: np.ndarray) -> bool:
+    return bool(np.abs(upward).argmax() == 1 and upward[1] < -1)
+
+
+def find_bodies(recording: Recording, min_confidence: float, persons: int, *, rank: bool) -> tuple[list[Body], int]:
+    """At most `persons` bodies, and how many more there were.
+
+    Tracks come most prominent first. With `rank`, so do the bodies of an array.
+    """
+    assert recording.channels
+    values, axes = recording.values, len(recording.channels.removesuffix("c"))
+    missing = missing_joints(values, recording.channels, min_confidence)
+    seen: np.ndarray = np.logical_not(missing.all(-1))
+    if recording.tracks is None:
+        places = [(np.array(place), np.flatnonzero(frames)) for place, frames in enumerate(seen)]
+    else:
+        frames, slots = np.nonzero(seen.T)
+        order = np.argsort(recording.tracks[slots, frames], kind="stable")
+        starts = np.flatnonzero(np.diff(recording.tracks[slots, frames][order])) + 1
+        places = [(slots[rows], frames[rows]) for rows in np.split(order, starts)]
+    bodies = [Body(place[1], values[place], missing[place], axes) for place in places if len(place[1])]
+    if len(bodies) > 1 and (rank or recording.tracks is not None):
+        crowded = seen.sum(0) > 1
+        bodies = _rejoin([piece for body in bodies for piece in body.cut_at_jumps(crowded)])
+        bodies.sort(key=Body.prominence, reverse=True)
+    return bodies[:persons], len(bodies[persons:])
+
+
+def _distance(earlier: Body, later: Body) -> float:
+    """From the end of one track to the start of another, or infinity if they cannot be one body."""
+    gap = later.frames[0] - earlier.frames[-1]
+    smaller, larger = sorted((earlier, later), key=lambda body: body.size)
+    follows = gap >= -1 and later.frames[-1] > earlier.frames[-1]
+    if not follows or (gap > _BRIEF_GAP and larger.size > 1.5 * smaller.size):
+        return np.inf
+    distance = float(np.linalg.norm(earlier.middles[-1] - later.middles[0]))
+    return distance if distance <= smaller.reach(max(gap, 0)) else np.inf
+
+
+def _rejoin(tracks: list[Body]) -> list[Body]:
+    """Joins each track to one that ended within reach of its start: trackers give a lost body a new ID."""
+    chains: list[list[Body]] = []
+    recent: list[list[Body]] = []
+    for track in sorted(tracks, key=lambda body: body.frames[0]):
+        recent = [chain for chain in recent if track.frames[0] - chain[-1].frames[-1] <= _LONGEST_GAP]
+        recent = sorted(recent, key=lambda chain: chain[-1].frames[-1])[-2 * MAX_BODIES :]
+        distances = [_distance(chain[-1], track) for chain in recent]
+        if min(distances, default=np.inf) < np.inf:
+            chain = recent[np.argmin(distances)]
+            chain.append(track[int(np.searchsorted(track.frames, chain[-1].frames[-1], "right")) :])
+        else:
+            chains.append([track])
+            recent.append(chains[-1])
+    return [
+        Body(
+            np.concatenate([track.frames for track in chain]),
+            np.concatenate([track.poses for track in chain]),
+            np.concatenate([track.missing for track in chain]),
+            chain[0].axes,
+        )
+        for chain in chains
+    ]

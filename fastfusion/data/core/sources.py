@@ -1,0 +1,192 @@
+"""Where bytes come from: files on disk and the members of zip and tar archives, behind one type."""
+
+import contextlib
+import functools
+import io
+import lzma
+import os
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from fastfusion.data.core.limits import MAX_TAR_BYTES, check_size
+from fastfusion.errors import InputError
+
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
+VIDEO_SUFFIXES = (".avi", ".mp4", ".mov", ".mkv", ".webm", ".m4v")
+# zipfile raises RuntimeError for encryption, and its subclass NotImplementedError for unknown compression.
+_READ_ERRORS = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
+
+
+@contextlib.contextmanager
+def blaming(name: object, *errors: type[Exception], what: str = "") -> Iterator[None]:
+    """Turns failures to read, and `errors`, into an InputError that names the file."""
+    caught = _READ_ERRORS + errors
+    try:
+        yield
+    except InputError:
+        raise
+    except caught as error:
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
+        raise InputError(f"{name}: {what} ({cause})" if what else f"{name}: {cause}") from error
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A file, or the member of the archive at `path`."""
+
+    path: Path
+    member: str | None = None
+
+    def __str__(self) -> str:
+        return str(self.path) if self.member is None else f"{self.path}/{self.member}"
+
+    @property
+    def name(self) -> str:
+        return self.path.name if self.member is None else self.member.rpartition("/")[2]
+
+    @property
+    def folder(self) -> str:
+        return str(self).rpartition("/")[0]
+
+    @property
+    def stem(self) -> str:
+        return self.name.rpartition(".")[0] or self.name
+
+    @property
+    def suffix(self) -> str:
+        """In lower case."""
+        return self.name[len(self.stem) :].lower()
+
+    def stamp(self) -> str:
+        """Text that changes when the file does."""
+        return f"{self}:{stamp(self.path)}"
+
+    def open(self) -> IO[bytes]:
+        with blaming(self):
+            return self._opened()[0]
+
+    def size(self) -> int:
+        with blaming(self):
+            file, size = self._opened()
+        file.close()
+        return size
+
+    def read_bytes(self) -> bytes:
+        with blaming(self):
+            file, size = self._opened()
+            with file:
+                check_size(self, size)
+                return file.read(size)
+
+    @contextlib.contextmanager
+    def as_file(self) -> Iterator[Path]:
+        """A path on disk, for libraries that take nothing else."""
+        if self.member is None:
+            yield self.path
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder, f"member{self.suffix}")
+            copy.write_bytes(self.read_bytes())
+            yield copy
+
+    def _opened(self) -> tuple[IO[bytes], int]:
+        if self.member is None:
+            if self.path.exists() and not self.path.is_file():
+                raise InputError(f"{self}: expected a file")
+            return self.path.open("rb"), self.path.stat().st_size
+        archive = _archive(self.path)
+        with blaming(self, KeyError, ValueError):
+            if isinstance(archive, zipfile.ZipFile):
+                return archive.open(self.member), archive.getinfo(self.member).file_size
+            return io.BytesIO(archive[self.member]), len(archive[self.member])
+
+
+@dataclass(frozen=True, slots=True)
+class Video:
+    """A video file, and the span of it that is the clip, as shares of its length."""
+
+    source: Source
+    start: float = 0.0
+    end: float = 1.0
+
+
+def stamp(path: str | Path) -> str:
+    try:
+        status = os.stat(path)  # noqa: PTH116 - making a Path for each of NTU's files takes as long again
+    except (OSError, ValueError):
+        return "absent"
+    # The change time catches a file that was replaced with its size and modification time kept.
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(ARCHIVE_SUFFIXES)
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
+
+
+def files_under(path: Path, skip: Path | None = None) -> list[str]:
+    """The files in a folder and below it, sorted, without what operating systems leave there. Follows links."""
+    if not path.is_dir():
+        return [str(path)]
+    files: list[str] = []
+
+    def visit(folder: str, ancestors: frozenset[str]) -> None:
+        real = os.path.realpath(folder)
+        if real in ancestors or (skip and real == os.path.realpath(skip)):
+            return
+        with blaming(folder), os.scandir(folder) as listing:
+            entries = [entry for entry in listing if not is_clutter(entry.name)]
+        if ancestors and any(entry.name in ("recipe.toml", "series.json") for entry in entries):
+            return  # a run folder, written beside the classes
+        for entry in entries:
+            if entry.is_dir():
+                visit(entry.path, ancestors | {real})
+            else:
+                files.append(entry.path)
+
+    visit(str(path), frozenset())
+    return sorted(files)
+
+
+def members(paths: Iterable[Path]) -> list[Source]:
+    """The files in archives, sorted, without clutter."""
+    sources = []
+    for path in paths:
+        archive = _archive(path)
+        for name in sorted(set(archive.namelist() if isinstance(archive, zipfile.ZipFile) else archive)):
+            if not name.endswith("/") and not any(map(is_clutter, name.split("/"))):
+                sources.append(Source(path, name))
+    return sources
+
+
+def _archive(path: Path) -> zipfile.ZipFile | dict[str, bytes]:
+    # A forked process must not share its parent's file position.
+    return _open_archive(path, stamp(path), os.getpid())
+
+
+@functools.lru_cache(maxsize=64)
+def _open_archive(path: Path, _stamp: str, _process: int) -> zipfile.ZipFile | dict[str, bytes]:
+    with blaming(path, ValueError, what="the archive cannot be read; try unpacking it"):
+        if path.suffix.lower() in (".zip", ".npz"):
+            return zipfile.ZipFile(path, metadata_encoding="utf-8")  # macOS does not mark its names as UTF-8
+        contents, total = {}, 0
+        with tarfile.open(path) as archive:
+            for member in archive:
+                total += member.size
+                check_size(path, total, MAX_TAR_BYTES)
+                if member.isfile() and (file := archive.extractfile(member)):
+                    contents[member.name.removeprefix("./")] = file.read()
+        return contents
+
+
+def close_archives() -> None:
+    _open_archive.cache_clear()

@@ -1,0 +1,1 @@
+"""From one path to a catalogue of clips."""

@@ -1,0 +1,232 @@
+"""A user's clips listed in a table: a label and a path for each modality, and perhaps a subject, split and span."""
+
+import contextlib
+import functools
+import math
+import os
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from fastfusion.data.core.catalogue import Catalogue, Entry
+from fastfusion.data.core.recording import RawClip
+from fastfusion.data.core.sources import Source
+from fastfusion.data.datasets.sides import describe_sides, side_named
+from fastfusion.data.datasets.spans import Span
+from fastfusion.data.formats.registry import FileReader, modality_by_contents, modality_by_name
+from fastfusion.data.formats.tables.sensor_table import SENSOR_WORD, sensor_rank
+from fastfusion.data.formats.tables.table import Table, read_table, words
+from fastfusion.data.splits import linked
+from fastfusion.errors import InputError
+
+_COLUMNS = {
+    "label": r"label|class|action|activity",
+    "skeleton": r"(skeleton|pose|keypoints)(path|file)?",
+    "inertial": rf"(inertial|imu|{SENSOR_WORD.pattern})(path|file)?",
+    "rgb": r"(rgb|video)(path|file)?",
+    "path": r"path|file|filename|filepath",
+    "subject": r"(subject|participant|performer|person|user)(id|name|number|no|code)?",
+    "split": r"split|subset|set",
+    "recording": r"recording(id)?",
+    "start": r"start(frame|time|s|sec|seconds)?",
+    "end": r"(end|stop)(frame|time|s|sec|seconds)?",
+}
+_FILE_COLUMNS = ("skeleton", "inertial", "rgb", "path")
+
+Files = tuple[tuple[str, tuple[Source, ...]], ...]
+
+
+def _roles(header: Iterable[str]) -> dict[str, list[int]]:
+    """The columns with each role. Those with none are under ""."""
+    roles = defaultdict(list)
+    for column, name in enumerate(header):
+        key = "".join(words(name))
+        roles[next((role for role, pattern in _COLUMNS.items() if re.fullmatch(pattern, key)), "")].append(column)
+    return dict(roles)
+
+
+def is_manifest(source: Source) -> bool:
+    if source.stem.lower() == "manifest":
+        return True
+    with contextlib.suppress(InputError):
+        roles = _roles(read_table(source).header or ())
+        return "label" in roles and any(role in roles for role in _FILE_COLUMNS) and len(roles.get("", ())) < 24
+    return False
+
+
+class _Manifest:
+    def __init__(self, source: Source, table: Table, archived: Collection[Source]) -> None:
+        self.source, self.table, self.archived = source, table, archived
+        self.header = table.header or []
+        self.roles = _roles(self.header)
+        if "label" not in self.roles or not any(role in self.roles for role in _FILE_COLUMNS):
+            raise InputError(
+                f"{source}: a manifest's first row must name the columns label and skeleton, inertial or rgb; "
+                f"it has {', '.join(self.header or table.rows[0])[:200]}"
+            )
+        for role, columns in self.roles.items():
+            if role not in ("", "inertial") and len(columns) > 1:
+                raise InputError(
+                    f"{source}: the columns {' and '.join(self.header[c] for c in columns)} both give the {role}"
+                )
+        if ("start" in self.roles) != ("end" in self.roles):
+            raise InputError(f"{source}: a start column needs an end column, and the reverse")
+        for row, cells in enumerate(table.rows):
+            if [cell.strip() for cell in cells] == self.header:
+                raise table.error(row, 0, "the header is repeated")
+
+    def names(self, role: str, *, required: bool = True) -> list[str | None]:
+        """A column of names, in which 1, 01 and 1.0 are the same. Names that differ only in case are refused."""
+        if role not in self.roles or not (required or any(self.table.texts(self.roles[role][0]))):
+            return [None] * len(self.table.rows)
+        column, names, spellings = self.roles[role][0], list[str | None](), dict[str, str]()
+        for row, text in enumerate(self.table.texts(column)):
+            name = re.sub(r"^0*([0-9]+)([.,]0*)?$", r"\1", " ".join(unicodedata.normalize("NFC", text).split()))
+            if not name or name.lower() in ("nan", "n/a", "#n/a", "null"):  # "none" may be a class
+                raise self.table.error(row, column, f"the {role} is missing")
+            if role != "split" and spellings.setdefault(name.casefold(), name) != name:
+                raise self.table.error(row, column, f"{name!r} is also written {spellings[name.casefold()]!r}; use one")
+            names.append(name)
+        return names
+
+    def side(self, row: int, name: str | None) -> str | None:
+        if name is not None and not side_named(name):
+            raise self.table.error(row, self.roles["split"][0], f"{name!r} is not train, val or test")
+        return name and side_named(name)
+
+    def files(self, row: int) -> Files:
+        files: dict[str, list[Source]] = defaultdict(list)
+        for role in _FILE_COLUMNS:
+            for column in sorted(self.roles.get(role, ()), key=lambda column: sensor_rank(self.header[column])):
+                cell = self.table.rows[row][column]
+                for text in filter(None, map(str.strip, re.split("[;|]", cell) if role == "inertial" else [cell])):
+                    source = self._locate(text)
+                    files[self._modality(source) if role == "path" else role].append(source)
+        if not files:
+            raise InputError(f"{self.source}: line {self.table.lines[row]} names no file")
+        return tuple((modality, tuple(sources)) for modality, sources in files.items())
+
+    def span(self, row: int) -> Span | None:
+        if "start" not in self.roles:
+            return None
+        columns = self.roles["start"][0], self.roles["end"][0]
+        start, end = (self.table.number(row, column) for column in columns)
+        if np.isnan(start) and np.isnan(end):
+            return None
+        if not 0 <= start < end < np.inf:
+            raise self.table.error(
+                row, columns[1], f"the span from {start:g} to {end:g} is incomplete, empty or negative"
+            )
+        name = re.sub(r"[\W_]", "", self.header[columns[0]].lower()).removeprefix("start")
+        if name not in ("", "frame", "frames", "time", "times", "s", "sec", "seconds"):
+            raise InputError(f"{self.source}: the column {self.header[columns[0]]} must be in frames or in seconds")
+        unit = name and ("frames" if name.startswith("frame") else "seconds")
+        return Span(f"{self.source}, line {self.table.lines[row]}", start, end, unit)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=8)
+    def _modality(source: Source) -> str:
+        return modality_by_name(source, source.stem) or modality_by_contents(source) or "skeleton"
+
+    def _locate(self, text: str) -> Source:
+        """Relative to the manifest. Windows writes backslashes, and macOS decomposes accents."""
+        spellings = [text, *(unicodedata.normalize(form, text.replace("\\", "/")) for form in ("NFC", "NFD"))]
+        if self.source.member is None:
+            paths = [Path(os.path.normpath(self.source.path.parent / os.path.expanduser(s))) for s in spellings]  # noqa: PTH111
+            return Source(next(filter(os.path.exists, paths), paths[1]))
+        folder = posixpath.dirname(self.source.member)
+        found = [Source(self.source.path, posixpath.normpath(posixpath.join(folder, s))) for s in spellings]
+        return next((source for source in found if source in self.archived), found[1])
+
+
+def _read(
+    read_whole: Callable[[Files, tuple[str, ...]], RawClip],
+    files: Files,
+    span: Span | None,
+    modalities: Collection[str],
+) -> RawClip:
+    if span is None:
+        return read_whole(files, tuple(modalities))
+    # A span counts the frames of the row's first modality, even if that modality is not wanted.
+    clock = "skeleton" if "skeleton" in dict(files) else files[0][0]
+    clip = span.cut(read_whole(files, tuple(sorted({clock, *modalities}))))
+    return RawClip(**{modality: getattr(clip, modality) for modality in modalities})
+
+
+def catalogue(source: Source, reader: FileReader, archived: Collection[Source] = ()) -> Catalogue:
+    manifest = _Manifest(source, read_table(source), archived)
+    rows = range(len(manifest.table.rows))
+    files, spans = [manifest.files(row) for row in rows], [manifest.span(row) for row in rows]
+    labels, subjects, sides, recordings = (
+        manifest.names(role, required=role == "label") for role in ("label", "subject", "split", "recording")
+    )
+
+    @functools.lru_cache(maxsize=2)
+    def read_whole(files: Files, modalities: tuple[str, ...]) -> RawClip:
+        return reader.clip(dict(files), modalities)
+
+    rows_of_files: dict[Files, list[int]] = defaultdict(list)
+    for row in rows:
+        rows_of_files[files[row]].append(row)
+    leaders = linked(_ties(files, spans, recordings))
+    entries = []
+    # The spans of one recording are kept together, so that it is parsed once.
+    for shared, group in rows_of_files.items():
+        name = os.path.relpath(str(shared[0][1][0]), source.folder)
+        group_spans = Span.of_one_recording([spans[row] for row in group])
+        for row, span in zip(group, group_spans, strict=True):
+            entries.append(
+                Entry(
+                    name if span is None else f"{name}[{span.start:.12g}:{span.end:.12g}]",
+                    str(labels[row]),
+                    dict(shared).keys(),
+                    functools.partial(_read, read_whole, shared, span),
+                    subject=subjects[row],
+                    recording=f"line {manifest.table.lines[leaders[row]]}",
+                    split=manifest.side(row, sides[row]),
+                )
+            )
+    _check_recordings(source, entries)
+    entries, rule = describe_sides(source, entries, "manifest")
+    ignored = [manifest.header[column] for column in manifest.roles.get("", ()) if manifest.header[column]]
+    paths = {file.path for shared in rows_of_files for _, sources in shared for file in sources}
+    notes = [f"The manifest's columns {', '.join(ignored)} were ignored."] if ignored else []
+    return Catalogue("clips", entries, split_rule=rule, dependencies=sorted(paths), notes=notes)
+
+
+def _ties(files: list[Files], spans: list[Span | None], recordings: list[str | None]) -> list[list[Hashable]]:
+    """For each row, keys that it shares with the rows of the same recording.
+
+    Those are the rows that use one of its files. A recording column overrides that, but not for spans that overlap.
+    """
+    ties: list[list[Hashable]] = [[recording] if recording else [] for recording in recordings]
+    real_path, users = functools.cache(lambda source: os.path.realpath(str(source))), defaultdict(list)
+    for row, (own, span) in enumerate(zip(files, spans, strict=True)):
+        extent = (span.start, span.end) if span and recordings[row] else (0, math.inf)
+        for _, sources in own:
+            for source in sources:
+                users[real_path(source)].append((*extent, row))
+    for file, extents in users.items():
+        reach, stretch = -math.inf, 0
+        for start, end, row in sorted(extents):
+            stretch += start >= reach
+            reach = max(reach, end)
+            ties[row].append((file, stretch))
+    return ties
+
+
+def _check_recordings(source: Source, entries: list[Entry]) -> None:
+    """Different clips of one recording must be on one side. The same clip listed twice is reported as a copy."""
+    first: Mapping[str | None, Entry] = {entry.recording: entry for entry in reversed(entries)}
+    for entry in entries:
+        other = first[entry.recording]
+        if entry.split != other.split and entry.name != other.name:
+            raise InputError(
+                f"{source}: {other.name} is in {other.split} and {entry.name} in {entry.split}, but they are from one "
+                "recording, which would leak. Spans that do not overlap can be set apart by a recording column"
+            )

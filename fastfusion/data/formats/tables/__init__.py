@@ -1,0 +1,1 @@
+"""From a table of numbers to a skeleton or a sensor recording."""

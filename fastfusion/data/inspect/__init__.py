@@ -1,0 +1,1 @@
+"""What `fastfusion inspect` shows."""

@@ -1,0 +1,110 @@
+"""Pictures of a clip as a model receives it."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.animation import FuncAnimation, PillowWriter
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from fastfusion.data.cleaning.options import Sampling
+from fastfusion.data.core.dataset import Clips
+from fastfusion.data.core.sources import blaming
+from fastfusion.data.sampling.native import Key
+from fastfusion.data.sampling.skeleton import SkeletonSampler
+from fastfusion.errors import InputError
+from fastfusion.layouts import PART_NAMES, Layout
+
+SUFFIXES = (".png", ".svg", ".pdf", ".gif")
+
+_PART_COLOURS = ("#444444", "#0072b2", "#d55e00", "#56b4e9", "#e69f00")
+_SHEET_FRAMES = 8
+
+
+def draw_clip(clips: Clips, index: int, path: Path, sampling: Sampling, key: Key = None, title: str = "") -> None:
+    """Writes a contact sheet, or an animation if `path` ends in .gif. A `key` shows the training's augmentation."""
+    if path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"{path}: a picture's name must end in {', '.join(SUFFIXES)}")
+    animated, title = path.suffix.lower() == ".gif", title or clips.names[index]
+    has_sensors = not animated and clips.inertial is not None and clips.has("inertial")[index]
+    if not (clips.has("skeleton")[index] or has_sensors):
+        raise InputError(f"{clips.names[index]}: has no skeleton to draw")
+    figure = Figure(layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    with blaming(path):
+        if animated:
+            _Stage(clips, index, sampling, key).animate(figure, path)
+            return
+        stage = _Stage(clips, index, sampling, key) if clips.has("skeleton")[index] else None
+        heights = [*([2.4 * len(stage.views)] if stage else []), *([2.0] if has_sensors else [])]
+        figure.set_size_inches(13, sum(heights) + 0.7)
+        panels = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+        if stage:
+            stage.lay_out(panels[0].subplots(len(stage.views), min(_SHEET_FRAMES, sampling.frames), squeeze=False))
+            stage.add_legend(figure)
+        if has_sensors and clips.inertial is not None:
+            _plot_sensors(panels[-1].subplots(), clips.inertial[index][0, :, 0])
+        figure.savefig(path, dpi=100)
+
+
+def _plot_sensors(axes: Axes, samples: np.ndarray) -> None:
+    deviation = samples.std(0)
+    lanes = 5 * np.arange(samples.shape[1])[::-1]
+    axes.plot((samples - samples.mean(0)) / np.where(deviation > 0, deviation, 1) + lanes, linewidth=1)
+    axes.set_yticks(lanes, [str(channel + 1) for channel in range(len(lanes))])
+    axes.set(xlabel="sample", ylabel="sensor channel", xmargin=0)
+
+
+class _Stage:
+    """A sampled clip, seen from the front and, in 3D, from the side."""
+
+    def __init__(self, clips: Clips, index: int, sampling: Sampling, key: Key) -> None:
+        assert clips.format.layout
+        self.layout: Layout = clips.format.layout
+        batch = SkeletonSampler(clips, sampling)([index], key)
+        self.poses = batch[0, : clips.format.axes].permute(1, 3, 2, 0).numpy()  # [T,P,V,axes]
+        self.views = {"front": [0, 1], "side": [2, 1]} if clips.format.axes == 3 else {"front": [0, 1]}
+        self.colours = np.empty(self.layout.joints, object)
+        for part, colour in zip(self.layout.parts, _PART_COLOURS, strict=True):
+            self.colours[list(part)] = colour
+        low, high = self.poses.min((0, 1, 2)), self.poses.max((0, 1, 2))
+        reach = 0.55 * (high - low) + 0.08 * (high - low).max() + 1e-6
+        reach[[0, *range(2, len(reach))]] = np.delete(reach, 1).max()
+        self.limits = np.stack([(low + high) / 2 - reach, (low + high) / 2 + reach], 1)
+
+    def show(self, column: np.ndarray, frame: int) -> None:
+        for axes, (view, plane) in zip(column, self.views.items(), strict=True):
+            axes.clear()
+            axes.set(xlim=self.limits[plane[0]], ylim=self.limits[plane[1]], xticks=[], yticks=[], aspect="equal")
+            axes.set_title(f"{view}, frame {frame}", fontsize=9)
+            for pose in self.poses[frame][self.poses[frame].any((1, 2))]:
+                points = pose[:, plane]
+                bones = np.stack([points, points[list(self.layout.parents)]], 1)
+                axes.add_collection(LineCollection(list(bones), colors=list(self.colours), linewidths=2))
+                axes.scatter(*points.T, s=8, c=list(self.colours))
+
+    def lay_out(self, grid: np.ndarray) -> None:
+        frames = np.linspace(0, len(self.poses) - 1, grid.shape[1]).round().astype(int)
+        for column, frame in zip(grid.T, frames, strict=True):
+            self.show(column, frame)
+
+    def add_legend(self, figure: Figure) -> None:
+        lines = [Line2D([], [], color=colour) for colour in _PART_COLOURS]
+        names = [name.replace("_", " ") for name in PART_NAMES]
+        figure.legend(lines, names, loc="outside lower center", ncols=len(names), frameon=False, fontsize=9)
+
+    def animate(self, figure: Figure, path: Path) -> None:
+        figure.set_size_inches(6, 4)
+        row = figure.subplots(1, len(self.views), squeeze=False)[0]
+        self.add_legend(figure)
+        self.show(row, 0)
+        figure.draw_without_rendering()
+        figure.set_layout_engine("none")  # laying every frame out again takes most of the time
+
+        def update(frame: int) -> list[Axes]:
+            self.show(row, frame)
+            return list(row)
+
+        FuncAnimation(figure, update, len(self.poses)).save(path, writer=PillowWriter(fps=15), dpi=80)

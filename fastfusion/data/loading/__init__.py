@@ -1,0 +1,1 @@
+"""From a catalogue, a file or an array to cleaned clips."""

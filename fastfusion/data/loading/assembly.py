@@ -1,0 +1,180 @@
+"""Reading a catalogue's clips into stores, a few at a time."""
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fastfusion.data.cleaning.guess_format import settle_format
+from fastfusion.data.cleaning.options import MODALITIES, LoadOptions
+from fastfusion.data.cleaning.steps import clean_inertial, clean_skeleton
+from fastfusion.data.core.catalogue import Catalogue, DamagedDatasetError, Entry, natural_order
+from fastfusion.data.core.clip_format import ClipFormat
+from fastfusion.data.core.dataset import Clips, Dataset
+from fastfusion.data.core.digests import digests_of
+from fastfusion.data.core.recording import NoBodyError, RawClip
+from fastfusion.data.core.sources import Video
+from fastfusion.data.core.store import StoreWriter
+from fastfusion.data.loading import notes as wording
+from fastfusion.errors import InputError
+
+Progress = Callable[[int, int], None]
+
+_CLIPS_IN_FLIGHT = 512
+
+
+@dataclass
+class _Cleaned:
+    skeleton: np.ndarray | None
+    inertial: np.ndarray | None
+    video: Video | None
+    digests: tuple[int, int, int]
+    anomalies: Counter[str]
+
+
+class ClipsBuilder:
+    """Collects cleaned clips, in memory or in files under `folder`."""
+
+    def __init__(self, clip_format: ClipFormat, folder: Path | None = None) -> None:
+        self.format = clip_format
+        self.anomalies: Counter[str] = Counter()
+        self._names: list[str] = []
+        self._videos: list[Video | None] = []
+        layout, sensors = clip_format.layout, clip_format.inertial_channels
+        self._skeleton = layout and StoreWriter(
+            folder and folder / "skeleton", (layout.joints, len(clip_format.channels))
+        )
+        self._inertial = StoreWriter(folder and folder / "inertial", (1, sensors)) if sensors else None
+
+    def clean(self, raw: RawClip) -> _Cleaned:
+        """Safe to call from several threads."""
+        anomalies: Counter[str] = Counter()
+        skeleton = clean_skeleton(raw.skeleton, self.format, anomalies) if raw.skeleton else None
+        inertial = clean_inertial(raw.inertial, self.format, anomalies) if raw.inertial else None
+        return _Cleaned(skeleton, inertial, raw.rgb, digests_of(raw), anomalies)
+
+    def append(self, name: str, clip: _Cleaned) -> None:
+        self._names.append(name)
+        self.anomalies.update(clip.anomalies)
+        self._videos.append(clip.video)
+        for writer, values in ((self._skeleton, clip.skeleton), (self._inertial, clip.inertial)):
+            if writer:
+                writer.append(values)
+
+    def finish(self, *, trim_persons: bool) -> Clips:
+        skeleton, inertial = (writer.finish() if writer else None for writer in (self._skeleton, self._inertial))
+        if trim_persons and skeleton is not None:
+            self.format = dataclasses.replace(self.format, persons=int(skeleton.bodies.max(initial=1)))
+        videos, anomalies = self._videos if any(self._videos) else None, dict(+self.anomalies)
+        return Clips(
+            self._names,
+            self.format,
+            skeleton,
+            inertial,
+            videos,
+            anomalies=anomalies,
+            notes=wording.anomalies(anomalies),
+        )
+
+
+def assemble(
+    origin: object,
+    catalogue: Catalogue,
+    options: LoadOptions,
+    clip_format: ClipFormat | None = None,
+    folder: Path | None = None,
+    progress: Progress | None = None,
+) -> Dataset:
+    """Reads every clip. Clips that the catalogue gives no split are all put in "train"."""
+    modalities = _modalities(origin, catalogue, options, clip_format)
+    enough: Callable[[Iterator[bool]], bool] = all if options.complete_only else any
+    entries = [entry for entry in catalogue.entries if enough(name in entry.modalities for name in modalities)]
+    builder = ClipsBuilder(clip_format or settle_format(origin, catalogue, modalities, options), folder)
+    builder.anomalies["incomplete_clips"] = len(catalogue.entries) - len(entries)
+
+    def read(entry: Entry) -> _Cleaned | InputError:
+        try:
+            return builder.clean(entry.read([name for name in modalities if name in entry.modalities]))
+        except DamagedDatasetError:
+            raise
+        except InputError as error:
+            return type(error)(str(error))  # without its traceback, which holds the file's contents
+
+    kept, digests, damaged = [], [], {}
+    for done, (entry, clip) in enumerate(zip(entries, _map(read, entries, catalogue.parallel), strict=True), 1):
+        if progress:
+            progress(done, len(entries))
+        if isinstance(clip, NoBodyError) and catalogue.skips_empty:
+            builder.anomalies["clips_without_a_body"] += 1
+        elif isinstance(clip, InputError):
+            damaged[str(clip)] = True
+        else:
+            builder.append(entry.name, clip)
+            kept.append(entry)
+            digests.append(clip.digests)
+    builder.anomalies["damaged_files"] = len(damaged)
+    clips = builder.finish(trim_persons=not (clip_format or catalogue.format or options.persons))
+    if damaged and not (options.skip_damaged and kept):
+        raise InputError(wording.refusal(damaged, others_are_readable=bool(kept)))
+    if not kept:
+        raise InputError(f"{origin}: no clip is usable. {' '.join(clips.notes)}")
+
+    dataset = _labelled(clips, catalogue, kept, np.array(digests, np.uint64))
+    notes = [*catalogue.notes, *clips.notes, *(f"Skipped {damage}" for damage in wording.by_cause(damaged))]
+    notes += [f"{n:,} of {len(kept):,} clips lack {name}." for name in modalities if (n := (~clips.has(name)).sum())]
+    notes += wording.split(dataset, catalogue.expected_counts)
+    inferred = [] if clip_format or catalogue.format else wording.inferred(clips.format)
+    return dataclasses.replace(dataset, notes=inferred + notes)
+
+
+def _modalities(
+    origin: object, catalogue: Catalogue, options: LoadOptions, clip_format: ClipFormat | None
+) -> Collection[str]:
+    held = [name for name in MODALITIES if any(name in entry.modalities for entry in catalogue.entries)]
+    wanted: list[str] = [name for name in options.modalities or held if name in held or options.complete_only]
+    if clip_format is not None:
+        served = {"skeleton": clip_format.layout, "inertial": clip_format.inertial_channels, "rgb": True}
+        wanted = [name for name in wanted if served[name]]
+    if not wanted or not set(wanted) <= set(held):
+        lacking = " or ".join(name for name in options.modalities or MODALITIES if name not in held)
+        raise InputError(f"{origin}: has no {lacking} clips" + (f", only {' and '.join(held)}" if held else ""))
+    return wanted
+
+
+def _map(
+    read: Callable[[Entry], _Cleaned | InputError], entries: list[Entry], parallel: bool
+) -> Iterator[_Cleaned | InputError]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if not parallel or cores == 1:
+        yield from map(read, entries)
+        return
+    with ThreadPoolExecutor(cores) as pool:
+        for start in range(0, len(entries), _CLIPS_IN_FLIGHT):
+            yield from pool.map(read, entries[start : start + _CLIPS_IN_FLIGHT])
+
+
+def _labelled(clips: Clips, catalogue: Catalogue, entries: list[Entry], digests: np.ndarray) -> Dataset:
+    used = {entry.label for entry in entries}
+    classes = tuple(name for name in catalogue.classes or sorted(used, key=natural_order) if name in used)
+    numbers = {name: number for number, name in enumerate(classes)}
+    sides = np.array([entry.split or "train" for entry in entries])
+    splits = {
+        side: np.flatnonzero(sides == side) for side in ("train", "val", "test") if side != "val" or side in sides
+    }
+    return Dataset(
+        **vars(clips),
+        kind=catalogue.kind,
+        classes=classes,
+        labels=np.array([numbers[entry.label] for entry in entries], np.int64),
+        subjects=np.array([entry.subject for entry in entries]) if all(entry.subject for entry in entries) else None,
+        recordings=np.array([entry.recording or entry.name for entry in entries]),
+        hashes=digests,
+        splits=splits,
+        split_given=bool(len(splits["test"])),
+        split_rule=catalogue.split_rule or "",
+    )

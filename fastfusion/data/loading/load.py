@@ -1,0 +1,75 @@
+"""`load`: from a path to a dataset."""
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastfusion.data.cleaning.options import LoadOptions
+from fastfusion.data.core.clip_format import ClipFormat
+from fastfusion.data.core.dataset import Dataset
+from fastfusion.data.core.sources import blaming, close_archives, files_under
+from fastfusion.data.datasets import ntu
+from fastfusion.data.datasets.detect import list_clips
+from fastfusion.data.formats.registry import FileReader
+from fastfusion.data.loading.assembly import Progress, assemble
+from fastfusion.data.loading.cache import Cache, Stamps, cache_folder, stamps_of
+
+_APPLIED_AFTER_READING = ("test_share", "split_seed", "cache")
+
+
+def load(
+    path: str | os.PathLike[str],
+    options: LoadOptions | None = None,
+    *,
+    format: ClipFormat | None = None,
+    progress: Progress | None = None,
+    **more: Any,
+) -> Dataset:
+    """Reads a dataset, whose kind is recognised from its contents.
+
+    Args:
+        path: a folder, an archive, a manifest CSV, a CTR-GCN .npz or a pyskl .pkl.
+        options: or give the fields of `LoadOptions` as keywords.
+        format: that of a trained model, to which the clips must conform. By default it comes from the data.
+        progress: called with the clips read so far and their total, unless the cache has them.
+
+    Raises:
+        InputError: naming every damaged file, or whatever else is wrong.
+    """
+    options = dataclasses.replace(options or LoadOptions(), **more)
+    path = Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 - links stay as the user sees them
+    with blaming(path, ValueError):
+        path.stat()
+    layout = options.resolved_layout()
+    reader = FileReader.of(format) if format else FileReader(layout, options.channels, options.inertial_rate)
+    files = files_under(path, skip=cache_folder())
+
+    def build(folder: Path | None) -> tuple[Dataset, Stamps]:
+        with contextlib.ExitStack() as open_files:
+            open_files.callback(close_archives)
+            catalogue = list_clips(path, files, options.split, reader, open_files)
+            dependencies = stamps_of(catalogue.dependencies)
+            return assemble(path, catalogue, options, format, folder, progress), dependencies
+
+    dataset = None
+    if options.cache:
+        cache = Cache(path, [*files, *map(str, ntu.lists_beside(path))])
+        fields = [field.name for field in dataclasses.fields(LoadOptions) if field.name not in _APPLIED_AFTER_READING]
+        settings = [[getattr(options, name) for name in fields], layout and layout.to_dict()]
+        # Evaluating a run on the data that it trained on needs no second copy.
+        dataset = cache.find([settings, None]) if format else None
+        if dataset is None or dataset.format != format:
+            dataset = cache.get([settings, format and format.to_dict()], build)
+    if dataset is None:
+        dataset, _ = build(None)
+    return dataset if dataset.split_given else _with_test_split(dataset, options)
+
+
+def _with_test_split(dataset: Dataset, options: LoadOptions) -> Dataset:
+    train, test, rule = dataset.hold_out(dataset.splits["train"], options.test_share, options.split_seed)
+    splits: dict[str, np.ndarray] = dataset.splits | {"train": train, "test": test}
+    return dataclasses.replace(dataset, splits=splits, split_rule=f"The data gives no test split: {rule}.")

@@ -1,1 +1,0 @@
-"""One module for each format. Dataset readers list clips; file readers return a `Recording`."""

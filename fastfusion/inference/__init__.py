@@ -1,0 +1,1 @@
+"""What a finished run is used for: evaluation, prediction and export."""

@@ -1,0 +1,70 @@
+"""The one path from clips to logits, which validation, `evaluate`, `predict` and the report all take."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastfusion.data import Clips
+from fastfusion.errors import InputError
+from fastfusion.runs.folder import Run
+from fastfusion.runtime.graphs import Graphed, to_device
+from fastfusion.runtime.hardware import arithmetic
+from fastfusion.tasks.base import Draw, Feed, Inputs, Task
+
+
+class Classifier:
+    """One model, which must be in evaluation mode when it is used. Single clips replay a CUDA graph."""
+
+    def __init__(self, task: Task, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+        self.task, self.model, self.device, self.dtype = task, model, device, dtype
+        self.graphed = Graphed(self._forward, device)
+
+    @staticmethod
+    def of_run(run: Run, device: torch.device, dtype: torch.dtype) -> "Classifier":
+        model = run.task.for_inference(run.build_model())
+        run.task.cast_weights(model, dtype)
+        return Classifier(run.task, model.to(device), device, dtype)
+
+    def feed(self, clips: Clips) -> Feed:
+        return self.task.feed(clips, self.model, self.device, training=False)
+
+    def batches(self, feed: Feed, indices: np.ndarray) -> Iterator[Inputs]:
+        size = self.task.recipe.batch_size
+        for start in range(0, len(indices), size):
+            yield feed.assemble(to_device(feed.fetch(indices[start : start + size], Draw()), self.device))
+
+    @torch.no_grad()
+    def logits(self, feed: Feed, indices: np.ndarray, change: Callable[[Inputs], Inputs] = dict) -> np.ndarray:
+        """float32 [len(indices), classes]. `change` is applied to each batch of inputs."""
+        forward = self.graphed if len(indices) == 1 else self._forward
+        logits = torch.empty(len(indices), len(self.task.classes), device=self.device)
+        done = 0
+        for inputs in self.batches(feed, indices):
+            batch = forward(change(inputs))
+            logits[done : done + len(batch)] = batch
+            done += len(batch)
+        return logits.cpu().numpy()
+
+    def _forward(self, inputs: Inputs) -> Tensor:
+        with arithmetic(self.device, self.dtype):
+            return self.task.logits(self.model, inputs)
+
+
+class Ensemble:
+    """One run or several. Their logits are averaged, with the usual weights of the four skeleton streams."""
+
+    def __init__(self, runs: Sequence[Run], device: torch.device, dtype: torch.dtype) -> None:
+        if not runs:
+            raise InputError("no run was given")
+        self.classes = runs[0].task.classes
+        for run in runs:
+            if run.task.classes != self.classes:
+                raise InputError(f"{run.folder}: its classes differ from those of {runs[0].folder}")
+        self.members = [Classifier.of_run(run, device, dtype) for run in runs]
+
+    def combine(self, logits: Sequence[np.ndarray | None]) -> np.ndarray:
+        """One array from an array for each member, or None for a member that abstains."""
+        votes = [(own, m.task.ensemble_weight) for own, m in zip(logits, self.members, strict=True) if own is not None]
+        return np.average([own for own, _ in votes], axis=0, weights=[weight for _, weight in votes])

@@ -1,0 +1,1 @@
+"""The faster forms that operators take on a CPU."""

@@ -1,0 +1,1 @@
+"""Pairs of operators whose backward passes share a kernel. The modules use them."""

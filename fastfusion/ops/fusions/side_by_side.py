@@ -1,0 +1,28 @@
+"""The sum of two stacks, with their members side by side in the channels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfusion.backend import runs_fused
+from fastfusion.ops._dispatch import records_eagerly
+
+
+class _AddSideBySide(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        total = a.new_empty(a.movedim(0, -2).shape, dtype=torch.result_type(a, b))
+        torch.add(a, b, out=total.movedim(-2, 0))
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        gradient = gradient.movedim(-2, 0).contiguous()  # once, for the kernels behind both terms
+        return gradient, gradient
+
+
+def add_side_by_side(a: Tensor, b: Tensor) -> Tensor:
+    """a + b, from [G,...,C] to [...,G·C], written in place there."""
+    fused = records_eagerly() and runs_fused("linear_act", a)
+    return (_AddSideBySide.apply(a, b) if fused else (a + b).movedim(0, -2)).flatten(-2)

@@ -1,0 +1,1 @@
+"""What to train: the recipe's settings, and the shipped recipes as TOML files."""

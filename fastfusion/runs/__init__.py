@@ -1,0 +1,1 @@
+"""What a run keeps, and which clips it trained and tested on."""

@@ -1,0 +1,121 @@
+"""The run folder: its files, and opening a finished one."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import torch
+
+from fastfusion import files
+from fastfusion.errors import InputError
+from fastfusion.recipes.recipe import load_recipe
+from fastfusion.tasks.base import Task, task_class
+
+RECIPE = "recipe.toml"
+MODEL = "model.safetensors"
+METRICS = "metrics.json"
+SPLIT = "split.json"
+CHECKPOINT = "checkpoint.safetensors"
+REPORT = "report.html"
+TENSORBOARD = "tensorboard"
+SERIES = "series.json"
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. Opening one reads TOML, JSON and safetensors, and so never executes anything from it."""
+
+    folder: Path
+    task: Task
+    weights: dict[str, torch.Tensor]
+
+    @staticmethod
+    def open(folder: str | Path) -> "Run":
+        folder = Path(folder).expanduser()
+        if not folder.is_dir():
+            raise InputError(f"{folder}: no such run folder")
+        if (folder / SERIES).exists():
+            raise InputError(f"{folder}: holds several runs; name one of its subfolders")
+        if not (folder / RECIPE).exists():
+            raise InputError(f"{folder}: is not a run folder (it has no {RECIPE})")
+        if not (folder / MODEL).exists():
+            raise InputError(f"{folder}: has no {MODEL} yet; finish the run with `train --resume`")
+        weights, details = files.read_tensors(folder / MODEL)
+        recipe = load_recipe(folder / RECIPE)
+        try:
+            task = task_class(recipe.task)(recipe, details["classes"], details["facts"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{folder / MODEL}: does not describe a {recipe.task} model ({error!r})") from error
+        return Run(folder, task, weights)
+
+    def build_model(self) -> torch.nn.Module:
+        """The trained model, on the CPU and in evaluation mode."""
+        with torch.random.fork_rng(devices=[]):
+            model = self.task.build_model(pretrained=False)
+        if name := first_misfit(model.state_dict(), self.weights):
+            raise InputError(f"{self.folder / MODEL}: does not fit the model of {RECIPE}, first at '{name}'")
+        model.load_state_dict(self.weights)
+        return model.eval()
+
+
+def open_runs(folders: Iterable[str | Path]) -> list[Run]:
+    """The runs in `folders`, where the folder of a series stands for all its members."""
+    runs = []
+    for folder in (Path(folder).expanduser() for folder in folders):
+        if (folder / SERIES).exists():
+            runs += open_runs(folder / member for member in _members(folder))
+        else:
+            runs.append(Run.open(folder))
+    return runs
+
+
+def save_model(folder: Path, task: Task, model: torch.nn.Module) -> None:
+    files.write_tensors(folder / MODEL, model.state_dict(), {"classes": task.classes, "facts": task.facts})
+
+
+def first_misfit(expected: Mapping[str, torch.Tensor], found: Mapping[str, torch.Tensor]) -> str | None:
+    """The name of a tensor that only one side has, or whose shapes differ."""
+    for name in (*expected, *found):
+        if name not in expected or name not in found or expected[name].shape != found[name].shape:
+            return name
+    return None
+
+
+def check_vacant(folder: Path, marker: str, *, resume: bool) -> None:
+    """Refuses a folder with anything in it, unless it holds `marker` and is to be resumed."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: is a file; --out needs a new folder")
+    if (folder / marker).exists():
+        if not resume:
+            raise InputError(f"{folder}: already holds a run; choose another --out, or add --resume to continue it")
+    elif folder.exists() and any(
+        entry.name not in (_LOCK, marker + files.PARTIAL_SUFFIX) for entry in folder.iterdir()
+    ):
+        raise InputError(f"{folder}: is not empty, and holds no such run to continue; choose another --out")
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Creates the folder, and keeps other processes from training into it."""
+    lock = filelock.FileLock(folder / _LOCK, blocking=False)
+    with files.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"{folder}: another process is training into it") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _members(folder: Path) -> list[str]:
+    series = files.read_json(folder / SERIES)
+    members = series.get("members") if isinstance(series, dict) else None
+    if not isinstance(members, list) or any(name in ("", "..") or Path(str(name)).name != name for name in members):
+        raise InputError(f"{folder / SERIES}: damaged (it must list subfolders under 'members')")
+    return members

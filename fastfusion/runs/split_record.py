@@ -1,0 +1,78 @@
+"""split.json: which clips a run trained, validated and tested on, recognised by their content."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fastfusion import files
+from fastfusion.data import Dataset
+from fastfusion.errors import InputError
+
+SPLITS = ("train", "val", "test")
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """Changes when any clip's content, label or place does."""
+    digest = hashlib.sha256("\n".join(dataset.classes).encode(errors="replace"))
+    for array in (dataset.modality_digests(), dataset.labels):
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def among(dataset: Dataset, clips: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """For each of these clips, whether the content hash of any of its modalities is in `known`."""
+    digests = dataset.modality_digests()[clips]
+    return (np.isin(digests, known) & (digests != 0)).any(axis=1)
+
+
+def copies_of_seen_clips(dataset: Dataset, split: str) -> np.ndarray:
+    """For each clip of `split`, whether an earlier split has it too. Validation counts, as it chooses the weights."""
+    earlier = np.concatenate([dataset.splits[name] for name in SPLITS[: SPLITS.index(split)]])
+    return among(dataset, dataset.splits[split], dataset.modality_digests()[earlier])
+
+
+def write_split(path: Path, dataset: Dataset, inherited: np.ndarray) -> None:
+    """A clip is a row [index, name, hash of each modality]. `inherited` is what earlier runs learned from."""
+    digests = dataset.modality_digests()
+    splits = {
+        split: [[index, dataset.names[index], *_spelled(digests[index])] for index in dataset.splits[split].tolist()]
+        for split in SPLITS
+    }
+    record = {"fingerprint": fingerprint(dataset), "rule": dataset.split_rule, "splits": splits}
+    files.write_json(path, record | {"inherited": _spelled(inherited)}, indent=None)
+
+
+@dataclass(frozen=True)
+class SplitRecord:
+    fingerprint: str
+    rule: str
+    clips: dict[str, np.ndarray]
+    trained: np.ndarray  # content hashes of the training clips
+    seen: np.ndarray  # and also of the validation clips, and of all that the run's sources have seen
+
+    @staticmethod
+    def read(path: Path) -> "SplitRecord":
+        record = files.read_json(path)
+        try:
+            rows = {split: record["splits"][split] for split in SPLITS}
+            clips = {split: np.array([row[0] for row in rows[split]], np.int64) for split in SPLITS}
+            trained, validated = ([text for row in rows[split] for text in row[2:]] for split in ("train", "val"))
+            seen = _parsed([*trained, *validated, *record["inherited"]])
+            return SplitRecord(record["fingerprint"], record["rule"], clips, _parsed(trained), seen)
+        except (LookupError, TypeError, ValueError, OverflowError) as error:
+            raise InputError(f"{path}: damaged ({error!r})") from error
+
+    def describes(self, dataset: Dataset) -> bool:
+        """Whether the dataset has the same clips in the same splits, whatever they are now called."""
+        same_clips = self.fingerprint == fingerprint(dataset)
+        return same_clips and all(np.array_equal(clips, dataset.splits[name]) for name, clips in self.clips.items())
+
+
+def _spelled(digests: np.ndarray) -> list[str]:
+    return [f"{digest:016x}" for digest in digests.tolist() if digest]
+
+
+def _parsed(texts: list[str]) -> np.ndarray:
+    return np.array([int(text, 16) for text in texts], np.uint64)

@@ -1,0 +1,1 @@
+"""The device, the arithmetic, CUDA graphs and the processes that share a job."""

@@ -1,0 +1,159 @@
+"""What a model family tells the training loop, the evaluator, the predictor and the exporter."""
+
+from __future__ import annotations
+
+import importlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastfusion.data import ClipFormat, Clips, Dataset
+from fastfusion.settings import require_equal
+
+if TYPE_CHECKING:
+    from fastfusion.recipes.recipe import Recipe
+
+TASKS = {
+    "maformer": "fastfusion.tasks.skeleton:MAFormerTask",
+    "ucfformer": "fastfusion.tasks.multimodal:UCFFormerTask",
+}
+
+Inputs = dict[str, Tensor]
+"""What a model takes. The first dimension of each clip's data is the batch."""
+Criterion = Callable[[Tensor, Tensor], Tensor]
+
+
+class Draw(NamedTuple):
+    """Where a batch lies in a run. Its random numbers are a pure function of (seed, epoch, position + row)."""
+
+    seed: int = 0
+    epoch: int = 0
+    position: int = 0
+
+
+class Feed(Protocol):
+    """Turns clip indices into inputs, in two halves, so that the second can be replayed from a CUDA graph."""
+
+    def fetch(self, clips: np.ndarray, draw: Draw) -> Inputs:
+        """The host's half. It returns tensors on any device, and overlaps with the step unless it waits for the GPU."""
+
+    def assemble(self, fetched: Inputs) -> Inputs:
+        """The device's half. It gets the same tensors on the device, and is captured once for each set of shapes."""
+
+
+class Task(ABC):
+    """A model family under one recipe. It needs no dataset: what it learned from one is in `classes` and `facts`."""
+
+    ModelSettings: ClassVar[type]
+    """The frozen dataclass of a recipe's [model] table."""
+    InputSettings: ClassVar[type]
+    """The frozen dataclass of a recipe's [input] table."""
+    head: str
+    """The name of the model's last layer, which fine-tuning onto other classes makes anew."""
+    paper_ablations: ClassVar[tuple[str, ...]] = ()
+    """The variants that `ablate` runs by default. Each setting lists the paper's own value too."""
+
+    def __init__(self, recipe: Recipe, classes: Sequence[str], facts: Mapping[str, Any]) -> None:
+        self.recipe = recipe
+        self.classes = tuple(classes)
+        self.facts = dict(facts)
+        self.format = ClipFormat.from_dict(facts["format"])
+
+    @classmethod
+    def for_dataset(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray) -> Task:
+        facts = {"format": dataset.format.to_dict(), "clip_lengths": {}, **cls.measure(recipe, dataset, train)}
+        for modality, store in (("skeleton", dataset.skeleton), ("inertial", dataset.inertial)):
+            if store is not None and (lengths := store.frames[train][store.frames[train] > 0]).size:
+                facts["clip_lengths"][modality] = int(np.median(lengths))  # the sliding window's default
+        # Through JSON, so that training sees the facts exactly as a saved run will.
+        return cls(recipe, dataset.classes, json.loads(json.dumps(facts)))
+
+    @classmethod
+    def modalities_to_load(cls, recipe: Recipe) -> tuple[str, ...] | None:
+        """None loads all that the data has."""
+        return recipe.data.modalities
+
+    @classmethod
+    def measure(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray) -> dict[str, Any]:
+        """What a run must remember besides the clips' format, as JSON values, from the clips `train` alone."""
+        return {}
+
+    @property
+    @abstractmethod
+    def modalities(self) -> tuple[str, ...]:
+        """The modalities that the model reads, the main one first."""
+
+    @property
+    def ensemble_weight(self) -> float:
+        return 1.0
+
+    @property
+    def source_runs(self) -> tuple[str, ...]:
+        """The runs that the first weights come from. Clips that they have seen are kept out of every score."""
+        return () if self.recipe.init_from is None else (self.recipe.init_from,)
+
+    def check_source(self, source: Task) -> None:
+        """Raises InputError if the weights of `source` would mean something else under this recipe."""
+        require_equal(source.recipe.model, self.recipe.model, "model.")
+
+    def notes(self, dataset: Dataset, clips: np.ndarray) -> list[str]:
+        """What a user should know about these clips, a line each."""
+        return []
+
+    @abstractmethod
+    def build_model(self, *, pretrained: bool) -> nn.Module:
+        """A new model on the CPU. `pretrained` is false when saved weights follow, so nothing needs downloading."""
+
+    @abstractmethod
+    def feed(self, clips: Clips, model: nn.Module, device: torch.device, *, training: bool) -> Feed:
+        """`model` is on `device` with its weights loaded, so that a frozen part can be computed here, once."""
+
+    @abstractmethod
+    def logits(self, model: nn.Module, inputs: Inputs) -> Tensor:
+        """[B, classes]."""
+
+    def loss(self, model: nn.Module, inputs: Inputs, labels: Tensor, criterion: Criterion) -> tuple[Tensor, Tensor]:
+        """The loss and the logits. `model` may be a DistributedDataParallel wrapper: call it, once."""
+        logits = self.logits(model, inputs)
+        return criterion(logits, labels), logits
+
+    def for_inference(self, model: nn.Module) -> nn.Module:
+        """The model in its fastest form for evaluation. It may be changed in place."""
+        return model.eval()
+
+    def cast_weights(self, model: nn.Module, dtype: torch.dtype) -> None:  # noqa: B027
+        """For inference, may store in `dtype` the weights that autocast would otherwise cast at every call."""
+
+    def ablations(self) -> dict[str, Callable[[Inputs], Inputs]]:
+        """Under "without MODALITY", the change to the inputs that removes it. `evaluate` scores each."""
+        return {}
+
+    @abstractmethod
+    def features(self, model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
+        """[B,F] for the report's t-SNE: "clip", and optionally one for each modality, NaN where it is absent."""
+
+    def at_frame_counts(self) -> dict[int, Task]:
+        """This task with other test frame counts, its own among them, if the same weights serve any."""
+        return {}
+
+    def joint_attention(self, model: nn.Module, inputs: Inputs) -> np.ndarray | None:
+        """[V,V] for a batch of one clip: how much each joint (row) takes from each other, if the model can tell."""
+        return None
+
+    @abstractmethod
+    def example_inputs(self, batch: int) -> Inputs:
+        """Random inputs on the CPU. Their keys name the inputs of an exported model."""
+
+    @abstractmethod
+    def preprocessing(self) -> str:
+        """In Markdown, what a deployer must do to a raw clip to get the exported model's inputs."""
+
+
+def task_class(name: str) -> type[Task]:
+    module, _, attribute = TASKS[name].partition(":")
+    return getattr(importlib.import_module(module), attribute)

@@ -1,0 +1,5 @@
+"""UCFFormer in the training loop."""
+
+from fastfusion.tasks.multimodal.task import UCFFormerTask
+
+__all__ = ["UCFFormerTask"]

@@ -1,0 +1,95 @@
+"""Gives the loop multimodal batches, with the features of frozen backbones in place of their inputs."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastfusion.data import Clips
+from fastfusion.data.sampling.frame_cache import BoundedCache
+from fastfusion.data.sampling.multimodal import MultimodalSampler
+from fastfusion.data.sampling.video import identify
+from fastfusion.runtime.graphs import to_device
+from fastfusion.runtime.hardware import arithmetic
+from fastfusion.tasks.base import Draw, Inputs
+
+FEATURES = "_features"
+ROWS = "_rows"
+
+
+class FrozenFeatures:
+    """One backbone's output for each clip, without augmentation, computed on first use.
+
+    The features stay in memory, and in `cache` for later runs. Each clip is computed alone and in float32, so that
+    its features never depend on a batch or on the run's precision.
+    """
+
+    def __init__(
+        self,
+        modality: str,
+        backbone: nn.Module,
+        clips: Clips,
+        sampler: MultimodalSampler,
+        cache: BoundedCache,
+        about: str,
+    ) -> None:
+        """`about` must change with every setting that affects the features."""
+        self.modality, self.backbone, self.clips, self.sampler = modality, backbone, clips, sampler
+        self._cache, self._about = cache, about
+        self._known: dict[int, bytes] = {}
+        self._shape = (sampler.sampling.steps, cast(int, backbone.out_features))
+
+    def batch(self, indices: np.ndarray, present: np.ndarray) -> Tensor:
+        features = np.zeros((len(indices), *self._shape), np.float32)
+        for row in np.flatnonzero(present):
+            if (clip := int(indices[row])) not in self._known:
+                self._known[clip] = self._stored(clip)
+            features[row] = np.frombuffer(self._known[clip], np.float32).reshape(self._shape)
+        return torch.from_numpy(features)
+
+    def _stored(self, clip: int) -> bytes:
+        if not self._cache.limit:
+            return self._compute(clip)
+        if self.modality == "rgb" and self.clips.videos and (video := self.clips.videos[clip]):
+            content = identify(video)
+        else:
+            array = getattr(self.clips, self.modality)[clip]
+            content = f"{array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
+        return self._cache.get(f"features 1 {self._identity} {content}", lambda: self._compute(clip))
+
+    @cached_property
+    def _identity(self) -> str:
+        digest = hashlib.sha256(f"{self._about} {self.sampler.device.type}".encode())
+        for tensor in self.backbone.state_dict().values():
+            digest.update(tensor.cpu().contiguous().numpy().tobytes())
+        return digest.hexdigest()
+
+    def _compute(self, clip: int) -> bytes:
+        others = [modality for modality in self.sampler.modalities if modality != self.modality]
+        device = self.sampler.device
+        batch = self.sampler.assemble(to_device(self.sampler.fetch([clip], skip=others), device))
+        with torch.no_grad(), arithmetic(device, torch.float32):
+            return self.backbone(batch.inputs[self.modality]).cpu().numpy().tobytes()
+
+
+class MultimodalFeed:
+    """Its inputs are "mask", and for each modality its data, its data and `ROWS`, or its `FEATURES`."""
+
+    def __init__(self, sampler: MultimodalSampler, frozen: Mapping[str, FrozenFeatures], *, training: bool) -> None:
+        self.sampler, self.frozen, self.training = sampler, frozen, training
+
+    def fetch(self, clips: np.ndarray, draw: Draw) -> Inputs:
+        fetched = self.sampler.fetch(clips, draw if self.training else None, skip=self.frozen)
+        for modality, features in self.frozen.items():
+            present = fetched["mask"].numpy()[:, self.sampler.modalities.index(modality)]
+            fetched[modality + FEATURES] = features.batch(clips, present)
+        return fetched
+
+    def assemble(self, fetched: Inputs) -> Inputs:
+        inputs, mask, rows = self.sampler.assemble(fetched)
+        features = {modality + FEATURES: fetched[modality + FEATURES] for modality in self.frozen}
+        return {**inputs, **features, **{modality + ROWS: r for modality, r in rows.items()}, "mask": mask}

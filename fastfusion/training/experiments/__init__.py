@@ -1,0 +1,1 @@
+"""Several runs together: series over seeds, folds and streams, and ablations."""

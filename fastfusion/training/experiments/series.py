@@ -1,0 +1,129 @@
+"""`train`: one run, or a series of runs over folds, seeds and streams."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastfusion import files
+from fastfusion.data import STREAMS
+from fastfusion.errors import InputError
+from fastfusion.inference.evaluation import SPLIT_KEYS, Split, evaluate_runs
+from fastfusion.recipes.recipe import Recipe, load_recipe
+from fastfusion.runs import folder as run
+from fastfusion.runs.selection import load_data, subjects_of, with_data_path
+from fastfusion.runtime.distributed import World, join_world
+from fastfusion.training.engine.monitor import Monitor
+from fastfusion.training.experiments.statistics import mean_and_deviation
+from fastfusion.training.trainer import train_run
+
+
+class Level(NamedTuple):
+    kind: str
+    members: dict[str, dict[str, Any]]  # each subfolder's changes to the recipe
+
+
+def train(
+    recipe: Recipe | str | Path,
+    data: str | Path | None,
+    out: str | Path,
+    *,
+    resume: bool = False,
+    seeds: int = 1,
+    folds: bool = False,
+    streams: bool = False,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Trains into the new folder `out` and returns the contents of its metrics.json.
+
+    `folds` leaves out one subject at a time, `seeds` repeats with consecutive seeds, and `streams` trains and ensembles
+    the four skeleton streams. Each makes a level of subfolders, in that order. Under `torchrun`, every process
+    calls this.
+    """
+    recipe = with_data_path(recipe if isinstance(recipe, Recipe) else load_recipe(recipe), data)
+    levels = []
+    if folds:
+        if recipe.data.test_subjects or recipe.data.validation_subjects:
+            raise InputError(
+                "--folds chooses the subjects itself; use 'validation' in place of the recipe's subject lists"
+            )
+        subjects = subjects_of(load_data(recipe), "--folds")
+        levels.append(Level("folds", {_fold_name(s): {"data": {"test_subjects": [s]}} for s in subjects}))
+    levels += seed_levels(recipe, seeds)
+    if streams:
+        if not hasattr(recipe.input, "stream"):
+            raise InputError(f"--streams needs a recipe with the key 'input.stream', which {recipe.task} lacks")
+        levels.append(Level("streams", {stream: _stream_changes(recipe, stream) for stream in STREAMS}))
+    with join_world(recipe.device) as world:
+        monitor = Monitor(quiet=quiet or not world.leads)
+        return _train_levels(recipe, Path(out).expanduser(), levels, world, monitor, resume)
+
+
+def seed_levels(recipe: Recipe, seeds: int) -> list[Level]:
+    members = {f"seed-{seed}": {"seed": seed} for seed in range(recipe.seed, recipe.seed + seeds)}
+    return [Level("seeds", members)] if seeds > 1 else []
+
+
+def train_members(
+    recipe: Recipe, folder: Path, levels: Sequence[Level], world: World, monitor: Monitor, resume: bool
+) -> dict[str, dict[str, Any]]:
+    """Trains each member of the first level, as a series of the further ones, and returns their metrics."""
+    world.on_leader(lambda: _begin(folder, levels[0], resume))
+    members = {}
+    for name, changes in levels[0].members.items():
+        monitor.say(f"{folder / name}:")
+        members[name] = _train_levels(recipe.with_changes(changes), folder / name, levels[1:], world, monitor, resume)
+    return members
+
+
+def _train_levels(
+    recipe: Recipe, folder: Path, levels: Sequence[Level], world: World, monitor: Monitor, resume: bool
+) -> dict[str, Any]:
+    if not levels:
+        return train_run(recipe, folder, world, monitor, resume=resume)
+    members = train_members(recipe, folder, levels, world, monitor, resume)
+    splits = [split for split in SPLIT_KEYS if all(split in member for member in members.values())]
+    results: dict[str, Any] = {}
+    for split in splits:
+        scores = {name: member[split] for name, member in members.items()}
+        if levels[0].kind == "streams":
+            results[split] = _ensembles(recipe, folder, split, scores, world)
+        else:
+            results[split] = mean_and_deviation(list(scores.values()))
+    results |= {
+        "series": levels[0].kind,
+        "synthetic": any(member["synthetic"] for member in members.values()),
+        "members": {name: {split: member[split] for split in splits} for name, member in members.items()},
+    }
+    world.on_leader(lambda: files.write_json(folder / run.METRICS, results))
+    return results
+
+
+def _ensembles(recipe: Recipe, folder: Path, split: Split, single: dict[str, Any], world: World) -> dict[str, Any]:
+    """The four streams' scores, and under "streams" those of each alone and of the pair that papers also report."""
+    pair, whole = (
+        evaluate_runs(run.open_runs(folders), recipe.data.path, split, world, "float32").scores()
+        for folders in ([folder / "joint", folder / "bone"], [folder])
+    )
+    return whole | {"streams": single | {"joint and bone": pair}}
+
+
+def _begin(folder: Path, level: Level, resume: bool) -> None:
+    series = {"kind": level.kind, "members": list(level.members)}
+    started = (folder / run.SERIES).exists()
+    # A series that stopped on its first member's input holds nothing to lose.
+    if not (started and [entry.name for entry in folder.glob("[!.]*")] == [run.SERIES]):
+        run.check_vacant(folder, run.SERIES, resume=resume)
+        if started and files.read_json(folder / run.SERIES) != series:
+            raise InputError(f"{folder}: holds a series of other runs; resume with the options that began it")
+    with run.claimed(folder):
+        files.write_json(folder / run.SERIES, series)
+
+
+def _stream_changes(recipe: Recipe, stream: str) -> dict[str, Any]:
+    """When fine-tuning, each stream starts from the same stream of the earlier series."""
+    return {"input": {"stream": stream}, "init_from": recipe.init_from and str(Path(recipe.init_from, stream))}
+
+
+def _fold_name(subject: str) -> str:
+    """A subject is the user's text, and must not act as a path."""
+    return "subject-" + "".join(c if c.isalnum() or c in "-_ " else f"%{ord(c):02X}" for c in subject)

@@ -1,5 +1,0 @@
-"""A run's self-contained HTML report."""
-
-from fastfusion.training.report.page import write_report
-
-__all__ = ["write_report"]
