@@ -13,11 +13,11 @@ from types import ModuleType
 import pandas as pd
 import torch
 
-import bench
-from bench.problem import measure_problem
-from bench.ratios import sweep_summary
-from bench.results import OURS, SWEEP, Row, markdown, read_csv, write_csv
-from bench.sweep import POINTS
+from bench import models, ops, pipeline
+from bench.harness.problem import measure_problem
+from bench.harness.ratios import sweep_summary
+from bench.harness.results import OURS, SWEEP, Row, markdown, read_csv, write_csv
+from bench.ops.sweep import POINTS
 from fastfusion.errors import InputError
 
 
@@ -25,10 +25,6 @@ def _machine() -> str:
     if not torch.cuda.is_available():
         return f"{platform.machine()} CPU, {torch.get_num_threads()} threads, torch {torch.__version__}"
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {version('triton')}"
-
-
-def _is_benchmark(module: ModuleType) -> bool:
-    return hasattr(module, "problems") or hasattr(module, "measure")
 
 
 def _run(name: str, module: ModuleType, options: argparse.Namespace, done: set[str]) -> Iterator[Row]:
@@ -56,7 +52,8 @@ def _tables(rows: list[Row]) -> Iterator[str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    available = [module.name for module in iter_modules(bench.__path__) if not module.name.startswith("_")]
+    folders = (ops, models, pipeline)
+    available = {file.name: folder.__name__ for folder in folders for file in iter_modules(folder.__path__)}
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="files of bench/ to run; all by default")
     parser.add_argument("--match", default="", help="only the problems whose label contains this text")
@@ -71,10 +68,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("--resume needs --out")
     if options.points < 1:
         parser.error("--points must be at least 1")
-    modules = {name: import_module(f"bench.{name}") for name in options.names or available if name in available}
-    if unknown := [name for name in options.names if name not in modules or not _is_benchmark(modules[name])]:
-        known = [name for name in available if _is_benchmark(import_module(f"bench.{name}"))]
-        parser.error(f"no benchmark is called {unknown[0]!r}; there are {', '.join(known)}")
+    if unknown := [name for name in options.names if name not in available]:
+        parser.error(f"no benchmark is called {unknown[0]!r}; there are {', '.join(available)}")
+    modules = {name: import_module(f"{available[name]}.{name}") for name in options.names or available}
 
     torch.backends.cudnn.benchmark = True  # the peers' best setting
     rows: dict[tuple[str, str, str], Row] = {}

@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from bench.ratios import against_fastest_peer, sweep_summary, table
-from bench.results import SWEEP
+from bench.harness.ratios import against_fastest_peer, sweep_summary, table
+from bench.harness.results import SWEEP
 
 ROOT = Path(__file__).parents[1]
 RESULTS, PAGE, PLOT = ROOT / "bench/h100.csv", ROOT / "docs/performance.md", ROOT / "docs/speedups.png"

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from bench import report
-from bench.mode import EAGER
-from bench.problem import Problem, measure_problem, relative_error
-from bench.results import OURS, Row, markdown, write_csv
+from bench.harness.mode import EAGER
+from bench.harness.problem import Problem, measure_problem, relative_error
+from bench.harness.results import OURS, Row, markdown, write_csv
 
 ROWS = [
     Row("op", "large", OURS, 100.0, peak_mib=1.0, floor_us=80.0),

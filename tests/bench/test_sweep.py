@@ -7,11 +7,12 @@ import pandas as pd
 import pytest
 import torch
 
-from bench import report, sweep
+from bench import report
 from bench.__main__ import main
-from bench.ratios import sweep_summary
-from bench.results import OURS, Row, write_csv
-from bench.sizes import Ranges, Sizes
+from bench.harness.ratios import sweep_summary
+from bench.harness.results import OURS, Row, write_csv
+from bench.harness.sizes import Ranges, Sizes
+from bench.ops import sweep
 from fastfusion import ops
 
 TINY = Ranges((2, 3), (7, 12), (2, 3), (32, 48), (3, 6), (2, 9), (2, 20), (2, 3), (1, 2), (8, 16))
@@ -24,8 +25,10 @@ def on_cpu(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     for module in ("beta_attention", "axis_attention"):
-        monkeypatch.setattr(f"bench.{module}.flex_attention", absent)
-    monkeypatch.setattr("bench.problem.wall_times", lambda works: {name: 1.0 + 2 * (name != OURS) for name in works})
+        monkeypatch.setattr(f"bench.ops.{module}.flex_attention", absent)
+    monkeypatch.setattr(
+        "bench.harness.problem.wall_times", lambda works: {name: 1.0 + 2 * (name != OURS) for name in works}
+    )
     monkeypatch.setattr(sweep, "NEEDS_GPU", False)
     monkeypatch.setattr(sweep, "point", lambda *both, point=sweep.point: point(*both[:2], TINY, "cpu"))
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # the command sets it

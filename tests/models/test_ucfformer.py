@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bench.ucfformer_plain import PlainUCFFormer
+from bench.peers.ucfformer import PlainUCFFormer
 from fastfusion import ops, use_backend
 from fastfusion.kernels.runtime.launch import launches
 from fastfusion.models import UCFFormer

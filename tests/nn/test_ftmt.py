@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bench.ucfformer_plain import PlainEncoder, broadcast_attention
+from bench.peers.ucfformer import PlainEncoder, broadcast_attention
 from fastfusion import nn
 
 

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bench.problem import TOLERANCE, relative_error
-from bench.results import OURS, Row
-from bench.timing import Work, capture, device_times, peak_mib
-from bench.ucfformer_plain import PlainHead, PlainUCFFormer, broadcast_attention
+from bench.harness.problem import TOLERANCE, relative_error
+from bench.harness.results import OURS, Row
+from bench.harness.timing import Work, capture, device_times, peak_mib
+from bench.peers.ucfformer import PlainHead, PlainUCFFormer, broadcast_attention
 from fastfusion import ops, use_backend
 from fastfusion.models import UCFFormer
 from fastfusion.models.backbones import STGCN, DeepConvLSTM, ResNet

@@ -5,7 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from bench import (
+from bench.harness.mode import Mode
+from bench.harness.problem import Problem, failed, measure_problem
+from bench.harness.results import OURS, SWEEP, Row
+from bench.harness.sizes import Ranges, Sizes
+from bench.ops import (
     align_modalities,
     axis_attention,
     batch_norm,
@@ -15,10 +19,6 @@ from bench import (
     pooled_attention,
     temporal_shift,
 )
-from bench.mode import Mode
-from bench.problem import Problem, failed, measure_problem
-from bench.results import OURS, SWEEP, Row
-from bench.sizes import Ranges, Sizes
 
 NEEDS_GPU = True
 OPERATORS = {

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bench.mode import GRAPHED, Mode
-from bench.results import OURS, Row
-from bench.timing import Work, bytes_per_us, capture, device_times, peak_mib, wall_times
+from bench.harness.mode import GRAPHED, Mode
+from bench.harness.results import OURS, Row
+from bench.harness.timing import Work, bytes_per_us, capture, device_times, peak_mib, wall_times
 from fastfusion.verify.calls import as_tuple
 
 Function = Callable[..., Tensor | tuple[Tensor, ...]]

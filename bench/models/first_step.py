@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from bench.maformer import CLASSES, PROBLEM, random_batch, training_step
-from bench.results import OURS, Row
+from bench.harness.results import OURS, Row
+from bench.models.maformer import CLASSES, PROBLEM, random_batch, training_step
 from fastfusion import models
 from fastfusion.runtime.hardware import tuned_convolutions
 

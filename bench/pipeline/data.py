@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bench.results import OURS, Row
-from bench.timing import capture, device_times, wall_times
+from bench.harness.results import OURS, Row
+from bench.harness.timing import capture, device_times, wall_times
 from fastfusion import data
 from fastfusion.data import _native
 

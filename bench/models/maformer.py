@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from bench._plain import tuned_plain_attention
-from bench.problem import failed, relative_error
-from bench.results import OURS, Row
-from bench.timing import Work, capture, device_times, peak_mib
+from bench.harness.problem import failed, relative_error
+from bench.harness.results import OURS, Row
+from bench.harness.timing import Work, capture, device_times, peak_mib
+from bench.peers.rope import tuned_plain_attention
 from fastfusion import models, use_backend
 
 NEEDS_GPU = True

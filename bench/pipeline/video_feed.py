@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bench.results import OURS, Row
-from bench.timing import wall_times
+from bench.harness.results import OURS, Row
+from bench.harness.timing import wall_times
 from fastfusion import data
 from fastfusion.data.formats.video import opencv
 from fastfusion.data.sampling.frame_cache import BoundedCache

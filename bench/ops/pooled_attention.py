@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bench._plain import tuned_plain_attention
-from bench.mode import EAGER, GRAPHED, Mode, by
-from bench.problem import Problem, compiled, eager_and_compiled
-from bench.sizes import Sizes
+from bench.harness.mode import EAGER, GRAPHED, Mode, by
+from bench.harness.problem import Problem, compiled, eager_and_compiled
+from bench.harness.sizes import Sizes
+from bench.peers.rope import tuned_plain_attention
 from fastfusion import ops, reference
 
 HEADS = 3

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from bench.mode import EAGER, GRAPHED, Mode, by
-from bench.problem import Problem, compiled, eager_and_compiled
-from bench.sizes import Sizes
+from bench.harness.mode import EAGER, GRAPHED, Mode, by
+from bench.harness.problem import Problem, compiled, eager_and_compiled
+from bench.harness.sizes import Sizes
 from fastfusion import ops, reference
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bench.problem import relative_error
-from bench.results import OURS, Row
-from bench.timing import Work, wall_times
+from bench.harness.problem import relative_error
+from bench.harness.results import OURS, Row
+from bench.harness.timing import Work, wall_times
 from fastfusion import models, use_backend
 from fastfusion.nn import CSA, MAG, ConvNormAct
 from fastfusion.runtime.hardware import arithmetic, choose_dtype

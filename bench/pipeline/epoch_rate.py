@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bench.results import OURS, Row
-from bench.timing import wall_times
+from bench.harness.results import OURS, Row
+from bench.harness.timing import wall_times
 from fastfusion import data, layouts
 from fastfusion.runtime.distributed import World
 from fastfusion.runtime.hardware import choose_device, choose_dtype

@@ -7,9 +7,9 @@ from types import ModuleType
 
 from torch import Tensor
 
-from bench.mode import EAGER, GRAPHED, Mode, by
-from bench.problem import Problem, eager_and_compiled
-from bench.sizes import Sizes
+from bench.harness.mode import EAGER, GRAPHED, Mode, by
+from bench.harness.problem import Problem, eager_and_compiled
+from bench.harness.sizes import Sizes
 from fastfusion import layouts, nn, ops, reference
 
 GROUPS = 16

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from bench._attention import PASSES, SDPA, Attend
-from bench.mode import EAGER, GRAPHED, Mode, by
-from bench.problem import Function, Problem, compiled
-from bench.results import OURS
-from bench.sizes import Sizes
+from bench.harness.mode import EAGER, GRAPHED, Mode, by
+from bench.harness.problem import Function, Problem, compiled
+from bench.harness.results import OURS
+from bench.harness.sizes import Sizes
+from bench.peers.attention import PASSES, SDPA, Attend
 from fastfusion import ops, reference
 
 AXES = {"modality": 1, "time": 2}

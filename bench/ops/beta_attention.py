@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from bench._attention import PASSES, SDPA, Attend
-from bench._plain import rope_turns, turn
-from bench.mode import EAGER, GRAPHED, Mode, by
-from bench.problem import Function, Problem, compiled
-from bench.results import OURS, Row
-from bench.sizes import Sizes
-from bench.timing import peak_mib
+from bench.harness.mode import EAGER, GRAPHED, Mode, by
+from bench.harness.problem import Function, Problem, compiled
+from bench.harness.results import OURS, Row
+from bench.harness.sizes import Sizes
+from bench.harness.timing import peak_mib
+from bench.peers.attention import PASSES, SDPA, Attend
+from bench.peers.rope import rope_turns, turn
 from fastfusion import ops
 
 SHAPES = [(1280, 3, 150, 16), (1280, 3, 150, 32), (1280, 3, 150, 64), (8, 16, 4096, 64)]

@@ -4,7 +4,7 @@ from statistics import geometric_mean
 
 import pandas as pd
 
-from bench.results import OURS, SWEEP
+from bench.harness.results import OURS, SWEEP
 
 
 def against_fastest_peer(results: pd.DataFrame) -> pd.DataFrame:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench._plain import tuned_plain_attention
-from bench.epoch_rate import random_dataset
-from bench.problem import TOLERANCE, relative_error
-from bench.results import OURS, Row
-from bench.timing import Work, capture, device_times, wall_times
+from bench.harness.problem import TOLERANCE, relative_error
+from bench.harness.results import OURS, Row
+from bench.harness.timing import Work, capture, device_times, wall_times
+from bench.peers.rope import tuned_plain_attention
+from bench.pipeline.epoch_rate import random_dataset
 from fastfusion import files, settings, use_backend
 from fastfusion.runs import folder as run
 from fastfusion.runtime.graphs import EAGER_CALLS

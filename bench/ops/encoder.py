@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from bench.mode import GRAPHED, Mode, by
-from bench.problem import Problem, eager_and_compiled
-from bench.sizes import Sizes
+from bench.harness.mode import GRAPHED, Mode, by
+from bench.harness.problem import Problem, eager_and_compiled
+from bench.harness.sizes import Sizes
 from fastfusion import ops, reference
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from bench.results import OURS, Row
+from bench.harness.results import OURS, Row
 from fastfusion import data, files, report, training
 from fastfusion.inference.classifier import Classifier
 from fastfusion.runs import folder as run

@@ -1,0 +1,1 @@
+"""How anything is checked, timed and recorded."""

@@ -1,0 +1,1 @@
+"""A benchmark for each operator, and the sweep over all of them."""

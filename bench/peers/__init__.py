@@ -1,0 +1,1 @@
+"""What we are timed against, written as someone tuning plain PyTorch would write it."""

@@ -1,0 +1,1 @@
+"""Benchmarks of what surrounds the model: reading, sampling, the training loop and evaluation."""
