@@ -12,7 +12,6 @@ from fastfusion.nn._twice import twice, unobserved
 from fastfusion.nn.batch_norm_act import BatchNormAct, ConvNormAct
 from fastfusion.nn.csa import CSA
 from fastfusion.ops._checks import check_choice
-from fastfusion.ops._fork import fork
 from fastfusion.ops.fusions.normalised_csa import normalised_csa
 from fastfusion.ops.fusions.projected_attention import encoded, projected_attention
 from fastfusion.ops.pooled_attention import ACTIVATIONS
@@ -133,7 +132,6 @@ class MAA(nn.Module):
             options: dict[str, Any] = {**self._map_options(), "encoding": self.encoding}
             heads, first, second = projected_attention(x.permute(0, 2, 3, 1), *projection, **options)
             return heads, first.permute(0, 3, 1, 2), second.permute(0, 3, 1, 2)
-        to_project, first, second = fork(x, 3)
-        qkv = self._project(to_project)
+        qkv = self._project(x)
         heads = ops.beta_attention_packed(qkv.flatten(0, 1), beta=self._beta(), rope=self.rope)
-        return (heads * self.alpha[:, None].to(heads.dtype)).unflatten(0, qkv.shape[:2]), first, second
+        return (heads * self.alpha[:, None].to(heads.dtype)).unflatten(0, qkv.shape[:2]), x, x

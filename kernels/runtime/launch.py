@@ -97,6 +97,7 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any
     if 0 in grid:
         return
     launches[kernel.__name__] += 1
+    settings.setdefault("enable_fp_fusion", True)  # a * b + c rounds once, which Triton 3.10 does only if asked
     if first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
             binary = kernel[grid](first, *arguments, **settings)

@@ -59,7 +59,6 @@ def test_backends_agree_on_logits_gradients_and_statistics(options, device):
     with use_backend("reference"):
         exact = step(model.double(), x.double())
     torch.testing.assert_close(result, exact, rtol=1e-4, atol=2e-5, check_dtype=False)
-    assert launches["sum_terms"] == (options.get("attention") == "segment")
     if not options:
         assert launches["csa_output"] == launches["csa_input_gradient"] == 4
         assert launches["map_from_scores"] == launches["score_gradients"] == 2

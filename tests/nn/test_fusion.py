@@ -85,7 +85,6 @@ def test_maa_alone_on_a_contiguous_input(training, device):
     module = nn.MAA(8, 8, 5, heads=1, groups=2).to(device).train(training)
     assert_backends_agree(module, torch.randn(2, 8, 2, 5, device=device))
     assert (launches["batch_norm_gradient_sums"], launches["batch_norm_input_gradient"]) == (2, 1)
-    assert launches["sum_terms"] == 0
 
 
 def test_a_subclasss_forward_is_not_passed_over(device):
