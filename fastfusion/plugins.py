@@ -1,0 +1,47 @@
+"""What other installed packages add through entry points: file formats, kinds of dataset and skeleton models.
+
+Only an installed package can name code to import. A recipe or a run's files give at most an entry point's name.
+"""
+
+import functools
+from importlib import metadata
+from typing import Any
+
+from fastfusion.errors import InputError
+
+
+@functools.cache
+def _entry_points() -> metadata.EntryPoints:
+    """Those of every installed package, looked up when first needed, and once."""
+    return metadata.EntryPoints(entry for dist in metadata.distributions() for entry in dist.entry_points)
+
+
+def installed(group: str) -> dict[str, metadata.EntryPoint]:
+    """The entry points of a group such as "fastfusion.formats", in the order of their names. Imports nothing."""
+    found: dict[str, metadata.EntryPoint] = {}
+    for entry in _entry_points().select(group=group):
+        if (other := found.setdefault(entry.name, entry)).value != entry.value:
+            raise InputError(f"{describe(other)} and {describe(entry)} have one name; uninstall one of the packages")
+    return dict(sorted(found.items()))
+
+
+def load(entry: metadata.EntryPoint, expected: Any = object) -> Any:
+    """Imports the object that an entry point names, which must be an instance of `expected`."""
+    try:
+        loaded = entry.load()
+    except Exception as error:  # another package's import can fail in any way
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise InputError(f"{describe(entry)} cannot be loaded ({cause}); mend or uninstall the package") from error
+    if not isinstance(loaded, expected):
+        raise InputError(f"{describe(entry)} must be a {expected.__name__}, not a {type(loaded).__name__}")
+    return loaded
+
+
+def describe(entry: metadata.EntryPoint) -> str:
+    package = f" of the package {entry.dist.name}" if entry.dist else ""
+    return f"the {entry.group} plug-in {entry.name} ({entry.value}){package}"
+
+
+def forget() -> None:
+    """Looks for entry points again at the next use, as is needed after installing a package into a running program."""
+    _entry_points.cache_clear()
