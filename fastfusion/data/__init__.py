@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 if not find_spec("fastfusion.data._native"):
     raise ImportError("fastfusion's extension is not built for this Python: run `python setup.py build_ext --inplace`")
 
-from fastfusion.data.cleaning.options import MODALITIES, STREAMS, LoadOptions, Sampling
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.dataset import Clips, Dataset
+from fastfusion.data.core.options import MODALITIES, LoadOptions
 from fastfusion.data.core.recording import NoBodyError
 from fastfusion.data.core.sources import Source, Video
 from fastfusion.data.core.store import ClipStore
@@ -18,10 +18,11 @@ from fastfusion.data.loading.cache import cache_folder
 from fastfusion.data.loading.load import load
 from fastfusion.data.loading.single import read_clips, read_recording, read_skeleton
 from fastfusion.data.loading.synthetic import synthetic, write_synthetic
-from fastfusion.data.sampling.multimodal import MultimodalSampler, MultimodalSampling
+from fastfusion.data.sampling.settings import STREAMS, MultimodalSampling, Sampling
 
 if TYPE_CHECKING:
     from fastfusion.data.sampling.inertial import InertialSampler
+    from fastfusion.data.sampling.multimodal import MultimodalSampler
     from fastfusion.data.sampling.native import uniform, window_times
     from fastfusion.data.sampling.skeleton import SkeletonSampler
 
@@ -56,6 +57,7 @@ __all__ = [
 # Only these need PyTorch, which takes longer to import than most datasets take to open.
 _SAMPLING = {
     "InertialSampler": "sampling.inertial",
+    "MultimodalSampler": "sampling.multimodal",
     "SkeletonSampler": "sampling.skeleton",
     "uniform": "sampling.native",
     "window_times": "sampling.native",

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fastfusion.data import Dataset
-from fastfusion.data.cleaning.options import check_choice
+from fastfusion.data.core.options import check_choice
 from fastfusion.errors import InputError
 from fastfusion.inference import metrics
 from fastfusion.inference.classifier import Classifier, Ensemble

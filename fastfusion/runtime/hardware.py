@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from fastfusion.data.cleaning.options import check_choice
+from fastfusion.data.core.options import check_choice
 from fastfusion.errors import InputError
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastfusion.data import Clips, Sampling, SkeletonSampler
-from fastfusion.data.cleaning.options import check_range
+from fastfusion.data.core.options import check_range
 from fastfusion.errors import InputError
 from fastfusion.layouts import Layout
 from fastfusion.models import round_up_bodies

@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from fastfusion.data.cleaning.actors import find_bodies, points_down
-from fastfusion.data.cleaning.options import LoadOptions
 from fastfusion.data.cleaning.steps import looks_like_scores
 from fastfusion.data.core.catalogue import Catalogue
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.limits import MAX_PERSONS
+from fastfusion.data.core.options import LoadOptions
 from fastfusion.data.core.recording import Recording
 from fastfusion.errors import InputError
 from fastfusion.layouts import BY_JOINT_COUNT, Layout

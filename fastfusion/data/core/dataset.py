@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fastfusion.data import splits
-from fastfusion.data.cleaning.options import MODALITIES, check_choice
 from fastfusion.data.core.clip_format import ClipFormat
+from fastfusion.data.core.options import MODALITIES, check_choice
 from fastfusion.data.core.sources import Video
 from fastfusion.data.core.store import ClipStore
 

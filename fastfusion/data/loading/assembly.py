@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from fastfusion.data.cleaning.guess_format import settle_format
-from fastfusion.data.cleaning.options import MODALITIES, LoadOptions
 from fastfusion.data.cleaning.steps import clean_inertial, clean_skeleton
 from fastfusion.data.core.catalogue import Catalogue, DamagedDatasetError, Entry, natural_order
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.dataset import Clips, Dataset
 from fastfusion.data.core.digests import digests_of
+from fastfusion.data.core.options import MODALITIES, LoadOptions
 from fastfusion.data.core.recording import NoBodyError, RawClip
 from fastfusion.data.core.sources import Video
 from fastfusion.data.core.store import StoreWriter

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fastfusion.data.cleaning.options import LoadOptions
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.dataset import Dataset
+from fastfusion.data.core.options import LoadOptions
 from fastfusion.data.core.sources import blaming, close_archives, files_under
 from fastfusion.data.datasets import ntu
 from fastfusion.data.datasets.detect import list_clips

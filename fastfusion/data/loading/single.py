@@ -12,12 +12,12 @@ import numpy as np
 
 from fastfusion.data.cleaning.actors import find_bodies
 from fastfusion.data.cleaning.guess_format import settle_format
-from fastfusion.data.cleaning.options import MODALITIES, LoadOptions, check_choice
 from fastfusion.data.cleaning.steps import fit_inertial, fit_skeleton
 from fastfusion.data.core.catalogue import Catalogue, Entry
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.dataset import Clips
 from fastfusion.data.core.limits import MAX_PERSONS, check_shape
+from fastfusion.data.core.options import MODALITIES, LoadOptions, check_choice
 from fastfusion.data.core.recording import RawClip, Recording, inertial_recording, user_array
 from fastfusion.data.core.sources import Source, Video
 from fastfusion.data.formats.registry import FileReader

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fastfusion.data.cleaning.options import LoadOptions, check_range
 from fastfusion.data.core.catalogue import Catalogue, Entry
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.dataset import Dataset
+from fastfusion.data.core.options import LoadOptions, check_range
 from fastfusion.data.core.recording import RawClip, inertial_recording, skeleton_recording
 from fastfusion.data.loading.assembly import assemble
 from fastfusion.layouts import KINECT20

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastfusion.data import _native
-from fastfusion.data.cleaning.options import check_range
 from fastfusion.data.core.dataset import Clips
+from fastfusion.data.core.options import check_range
 from fastfusion.data.sampling.native import Device, Indices, Key, PlacedStore
 from fastfusion.errors import InputError
 

@@ -1,79 +1,24 @@
 """Batches of several modalities, cut at the same relative times in each clip."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastfusion.data.cleaning.options import MAX_TRIM, MODALITIES, Sampling, check_range
 from fastfusion.data.core.dataset import Clips
+from fastfusion.data.core.options import MODALITIES
 from fastfusion.data.sampling.frame_cache import BoundedCache, frame_cache
 from fastfusion.data.sampling.inertial import InertialSampler
 from fastfusion.data.sampling.native import uniform, window_times
+from fastfusion.data.sampling.settings import MultimodalSampling
 from fastfusion.data.sampling.skeleton import SkeletonSampler
-from fastfusion.data.sampling.video import VideoSampler, VideoSampling, crop
+from fastfusion.data.sampling.video import VideoSampler, crop
 from fastfusion.errors import InputError
-
-MAX_WINDOW = 1024
 
 Key = tuple[int, int, int]
 """The seed, the epoch and the position of the batch's first clip in it."""
-
-
-@dataclass(frozen=True)
-class SkeletonWindows(Sampling):
-    """`window` frames, `stride` apart, around each step, with the stream and the augmentations of `Sampling`."""
-
-    window: int = 15
-    stride: int = 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_window("skeleton", self.window, self.stride)
-        if (self.frames, self.frame_sampling) != (Sampling.frames, Sampling.frame_sampling):
-            raise InputError("frames and frame_sampling do not apply to a skeleton's windows; set window and stride")
-        if self.trim:
-            raise InputError("the modalities are trimmed together; set trim beside steps, not for the skeleton")
-
-
-@dataclass(frozen=True)
-class InertialWindows:
-    """`window` samples, `stride` apart, around each step, with the augmentations of `InertialSampler`."""
-
-    window: int = 100
-    stride: int = 1
-    rotation: float = 0.0
-    scale: float = 0.0
-    noise: float = 0.0
-
-    def __post_init__(self) -> None:
-        _check_window("inertial", self.window, self.stride)
-        check_range("the inertial rotation (in radians)", self.rotation, 0, 3.1416)
-        check_range("the inertial scale", self.scale, 0, 1)
-        check_range("the inertial noise", self.noise, 0)
-
-
-@dataclass(frozen=True)
-class MultimodalSampling:
-    """Attributes:
-    dropout: in training, each modality's chance of being dropped from a clip. One always stays.
-    trim: in training, each end of the span that the steps cover moves in or out by up to this share of the clip.
-    """
-
-    steps: int = 8
-    dropout: float = 0.0
-    trim: float = 0.0
-    skeleton: SkeletonWindows = field(default_factory=SkeletonWindows)
-    inertial: InertialWindows = field(default_factory=InertialWindows)
-    rgb: VideoSampling = field(default_factory=VideoSampling)
-
-    def __post_init__(self) -> None:
-        check_range("steps", self.steps, 1, 256, whole=True)
-        check_range("the modality dropout", self.dropout, 0, 1)
-        check_range("trim", self.trim, 0, MAX_TRIM)
 
 
 class MultimodalBatch(NamedTuple):
@@ -192,8 +137,3 @@ class MultimodalSampler:
         emptied = np.flatnonzero(present.any(1) & ~kept.any(1))
         kept[emptied, np.where(present, priority, -1)[emptied].argmax(1)] = True
         return kept
-
-
-def _check_window(modality: str, window: int, stride: int) -> None:
-    check_range(f"the {modality} window", window, 1, MAX_WINDOW, whole=True)
-    check_range(f"the {modality} stride", stride, 1, MAX_WINDOW, whole=True)

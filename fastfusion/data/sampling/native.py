@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastfusion.data import _native
-from fastfusion.data.cleaning.options import check_range
 from fastfusion.data.core.limits import MAX_FRAMES
+from fastfusion.data.core.options import check_range
 from fastfusion.data.core.store import ClipStore
 
 Indices = Sequence[int] | np.ndarray | Tensor

@@ -3,43 +3,19 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastfusion.data.cleaning.options import check_range
 from fastfusion.data.core.sources import Video
 from fastfusion.data.formats.video import opencv, read_video
 from fastfusion.data.sampling.frame_cache import BoundedCache
+from fastfusion.data.sampling.settings import VideoSampling
 from fastfusion.errors import InputError
 
 JPEG_QUALITY = 95
 MAX_THREADS = 16
-
-
-@dataclass(frozen=True)
-class VideoSampling:
-    """Attributes:
-    size: the side of the crop, which is cut from a square 8/7 as large: at random in training, else in the middle.
-    choices: frames kept for each step, among which training picks. Odd, so that one lies at the step's centre.
-    flip: the probability of mirroring a clip in training.
-    """
-
-    size: int = 224
-    choices: int = 3
-    flip: float = 0.0
-
-    def __post_init__(self) -> None:
-        check_range("the video's size", self.size, 32, 1024, whole=True)
-        check_range("the video's flip", self.flip, 0, 1)
-        if self.choices not in range(1, 32, 2):
-            raise InputError(f"the video's choices must be an odd number from 1 to 31, not {self.choices}")
-
-    @property
-    def side(self) -> int:
-        return round(self.size * 8 / 7)
 
 
 class VideoSampler:

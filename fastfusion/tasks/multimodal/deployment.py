@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from fastfusion.data import ClipFormat
-from fastfusion.data.sampling.multimodal import InertialWindows, MultimodalSampling, SkeletonWindows
+from fastfusion.data.sampling.settings import InertialWindows, MultimodalSampling, SkeletonWindows
 from fastfusion.data.sampling.video import JPEG_QUALITY
 from fastfusion.tasks.base import Inputs
 from fastfusion.tasks.skeleton_steps import cleaning_steps, placing_steps, stream_steps

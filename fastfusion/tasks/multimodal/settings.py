@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fastfusion.data.sampling.frame_cache import DEFAULT_GIGABYTES
-from fastfusion.data.sampling.multimodal import MultimodalSampling
+from fastfusion.data.sampling.settings import MultimodalSampling
 from fastfusion.errors import InputError
 from fastfusion.models.backbones.resnet import Architecture
 from fastfusion.nn.ftmt import Fusion

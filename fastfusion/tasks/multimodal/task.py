@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from fastfusion import ops
 from fastfusion.data import Clips, Dataset
 from fastfusion.data.sampling.frame_cache import BoundedCache, frame_cache
-from fastfusion.data.sampling.multimodal import MultimodalSampler, MultimodalSampling
+from fastfusion.data.sampling.multimodal import MultimodalSampler
+from fastfusion.data.sampling.settings import MultimodalSampling
 from fastfusion.errors import InputError
 from fastfusion.models import UCFFormer
 from fastfusion.models.backbones import STGCN, DeepConvLSTM, MAFormerBackbone, ResNet

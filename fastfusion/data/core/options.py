@@ -1,26 +1,18 @@
-"""What a user may say about their data, and how clips are turned into batches."""
+"""What a user may say about their data."""
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 from fastfusion import layouts
-from fastfusion.data import _native
 from fastfusion.data.core.limits import MAX_PERSONS
 from fastfusion.errors import InputError
 
 Modality = Literal["skeleton", "inertial", "rgb"]
 Channels = Literal["xy", "xyz", "xyc", "xyzc"]
-Stream = Literal["joint", "bone", "motion", "bone_motion"]
-# The extension's enums list these in the same order.
-FrameSampling = Literal["bins", "crop", "random"]
-RotationAxes = Literal["xyz", "yx", "y"]
-Normalisation = Literal["centre", "range"]
 
 MODALITIES: tuple[Modality, ...] = get_args(Modality)
-STREAMS: tuple[Stream, ...] = get_args(Stream)
-MAX_TRIM = 0.4
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -77,32 +69,3 @@ class LoadOptions:
             return None if self.layout is None else layouts.resolve(self.layout)
         except ValueError as error:
             raise InputError(str(error)) from error
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How `SkeletonSampler` turns a clip into `frames` frames. docs/sampling.md gives the arithmetic."""
-
-    frames: int = 48
-    stream: Stream = "joint"
-    frame_sampling: FrameSampling = "bins"
-    rotation: float = 0.3
-    rotation_axes: RotationAxes = "xyz"
-    normalise: Normalisation = "centre"
-    mirror: float = 0.0
-    scale: float = 0.0
-    noise: float = 0.0
-    part_dropout: float = 0.0
-    trim: float = field(default=0.0, kw_only=True)
-
-    def __post_init__(self) -> None:
-        check_choice("stream", self.stream, STREAMS)
-        check_choice("frame_sampling", self.frame_sampling, get_args(FrameSampling))
-        check_choice("rotation_axes", self.rotation_axes, get_args(RotationAxes))
-        check_choice("normalise", self.normalise, get_args(Normalisation))
-        check_range("frames", self.frames, 1, _native.MAX_RANDOM_FRAMES, whole=True)
-        check_range("rotation (in radians)", self.rotation, 0, 3.1416)
-        check_range("noise", self.noise, 0)
-        check_range("trim", self.trim, 0, MAX_TRIM)
-        for name in ("mirror", "scale", "part_dropout"):
-            check_range(name, getattr(self, name), 0, 1)
