@@ -57,3 +57,21 @@ def poisoned(monkeypatch):
         monkeypatch.setattr(torch, name, poisoning(getattr(torch, name)))
     for name in ("new_empty", "new_empty_strided"):
         monkeypatch.setattr(torch.Tensor, name, poisoning(getattr(torch.Tensor, name)))
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """A user's folder: 8 classes by 4 subjects, once each, as skeleton and inertial files with a manifest."""
+    from fastfusion import data
+
+    return data.write_synthetic(tmp_path_factory.mktemp("clips"), subjects=4, trials=1)
+
+
+@pytest.fixture(scope="session")
+def trained(clips, tmp_path_factory):
+    """A run that has learned enough for its labels to differ. Tests must not change it."""
+    from tests.tiny_runs import train
+
+    out = tmp_path_factory.mktemp("runs") / "trained"
+    train(out, clips, "epochs=10", "min_steps_per_epoch=8", "model.joint_embedding=true")
+    return out

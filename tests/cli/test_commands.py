@@ -11,8 +11,7 @@ import pytest
 
 from fastfusion import data
 from fastfusion.cli import main
-from tests.training.helpers import TINY, skeleton_files
-from tests.training.test_resume import before_step
+from tests.tiny_runs import TINY, before_step, skeleton_files
 
 SET_TINY = [word for setting in TINY for word in ("--set", setting)]
 

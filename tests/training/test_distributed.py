@@ -14,8 +14,7 @@ from fastfusion import training
 from fastfusion.errors import InputError
 from fastfusion.training.engine.learner import Learner
 from fastfusion.training.engine.signals import Interrupted
-from tests.training.helpers import same_weights, train
-from tests.training.test_ucfformer_task import train as train_ucfformer
+from tests.tiny_runs import same_weights, train, train_ucfformer
 
 SETTINGS = ("validation=0.3", "weight_average=0.5", "min_steps_per_epoch=3")
 FUSION = ("epochs=3", "input.dropout=0.5")

@@ -7,8 +7,7 @@ import torch
 from fastfusion import data, training
 from fastfusion.kernels.runtime.launch import launches
 from fastfusion.tasks import skeleton as maformer
-from tests.training.helpers import skeleton_files, train, weights
-from tests.training.test_resume import interrupt
+from tests.tiny_runs import interrupt, skeleton_files, train, weights
 
 pytestmark = pytest.mark.gpu
 

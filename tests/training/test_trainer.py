@@ -11,7 +11,7 @@ from fastfusion import data, training
 from fastfusion.errors import InputError
 from fastfusion.runs import folder as run
 from fastfusion.training.engine.learner import Learner
-from tests.training.helpers import same_weights, skeleton_files, train, weights
+from tests.tiny_runs import same_weights, skeleton_files, train, weights
 
 
 def split_names(folder):

@@ -14,10 +14,9 @@ import pytest
 
 from fastfusion import files
 from fastfusion.errors import InputError
-from fastfusion.training.engine.learner import Learner
 from fastfusion.training.engine.loop import Loop
 from fastfusion.training.engine.signals import Interrupted
-from tests.training.helpers import same_weights, skeleton_files, train
+from tests.tiny_runs import before_step, interrupt, same_weights, skeleton_files, train
 
 EVERYTHING = (
     "weight_average=0.9",
@@ -31,24 +30,6 @@ SETTINGS = {
     "adamw with everything": ("optimizer.name=adamw", "optimizer.lr=0.01", "optimizer.clip_norm=1", *EVERYTHING),
     "float16": ("precision=float16", "model.mag=false", "epochs=2"),
 }
-
-
-def before_step(monkeypatch, step, action):
-    original = Learner.step
-
-    def patched(self, fetched, labels, number, rate):
-        if number == step:
-            action(self)
-        return original(self, fetched, labels, number, rate)
-
-    monkeypatch.setattr(Learner, "step", patched)
-
-
-def interrupt(monkeypatch, out, clips, step, *settings, number=signal.SIGINT):
-    with monkeypatch.context() as patch:
-        before_step(patch, step, lambda learner: signal.raise_signal(number))
-        with pytest.raises(Interrupted, match=f"saved step {step + 1}"):
-            train(out, clips, *settings, resume=True)
 
 
 def losses(run):

@@ -5,7 +5,7 @@ import pytest
 
 from fastfusion import data, training
 from fastfusion.errors import InputError
-from tests.training.helpers import same_weights, skeleton_files, train
+from tests.tiny_runs import same_weights, skeleton_files, train
 
 
 def test_streams_are_ensembled_with_the_usual_weights(clips, tmp_path):

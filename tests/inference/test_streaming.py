@@ -3,7 +3,7 @@ import pytest
 
 from fastfusion.errors import InputError
 from fastfusion.training import Predictor, SlidingWindow, Span, merge_spans
-from tests.training.helpers import skeleton_files
+from tests.tiny_runs import skeleton_files
 
 WINDOW = 40
 

@@ -21,25 +21,8 @@ from fastfusion.tasks.base import task_class
 from fastfusion.tasks.multimodal.presence import reveals_class
 from fastfusion.training.engine.signals import Interrupted
 from tests.data.files import ntu_pose, ntu_text, write
-from tests.training.helpers import same_weights, weights
-from tests.training.test_resume import before_step
+from tests.tiny_runs import before_step, same_weights, train_ucfformer, weights
 from tests.videos import counting_frames, write_video
-
-TINY = (
-    *("epochs=1", "batch_size=8", "min_steps_per_epoch=1", "report=false", "device=cpu", "input.steps=2"),
-    *(
-        "model.dim=16",
-        "model.heads=2",
-        "model.skeleton.widths=[16]",
-        "model.inertial.filters=4",
-        "model.inertial.hidden=8",
-    ),
-    *("input.inertial.window=45", "model.rgb.architecture=resnet18", "model.rgb.weights=random", "input.rgb.size=32"),
-)
-
-
-def train(out, path, *overrides, recipe="ucfformer", **options):
-    return training.train(training.load_recipe(recipe, [*TINY, *overrides]), path, out, quiet=True, **options)
 
 
 def rows_of(manifest):
@@ -76,7 +59,9 @@ def without(filmed, name, modality, lacks):
 @pytest.fixture(scope="module")
 def sensors_run(clips, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "sensors"
-    train(out, clips, "epochs=5", "min_steps_per_epoch=20", "input.steps=4", "optimizer.lr=0.01", "report=true")
+    train_ucfformer(
+        out, clips, "epochs=5", "min_steps_per_epoch=20", "input.steps=4", "optimizer.lr=0.01", "report=true"
+    )
     return out
 
 
@@ -87,7 +72,7 @@ def video_run(filmed, tmp_path_factory):
         tmp_path_factory.mktemp("runs") / "video",
         without(filmed, "some.csv", "rgb", lambda n, _: n % 3 == 0),
     )
-    train(
+    train_ucfformer(
         out,
         manifest,
         "data.modalities=[rgb,skeleton,inertial]",
@@ -138,7 +123,7 @@ def test_exports_to_onnx_with_a_mask_and_describes_each_input(video_run, tmp_pat
 def test_video_that_only_some_classes_have_is_withheld_from_every_score(filmed, tmp_path):
     first_classes = sorted({row["label"] for row in rows_of(filmed)})[:3]
     manifest = without(filmed, "telling.csv", "rgb", lambda _, row: row["label"] not in first_classes)
-    results = train(tmp_path / "run", manifest)
+    results = train_ucfformer(tmp_path / "run", manifest)
     assert any("withheld from every score" in note for note in results["notes"])
     unfilmed = without(filmed, "unfilmed.csv", "rgb", lambda *_: True)
     scored, blind = (training.evaluate(tmp_path / "run", path, device="cpu") for path in (manifest, unfilmed))
@@ -154,11 +139,11 @@ def test_video_that_only_some_classes_have_is_withheld_from_every_score(filmed, 
     first, second = predictor.probabilities([clip["rgb"] for clip in files if "rgb" in clip][:2])
     assert not np.array_equal(first, second)  # a video alone is still used
 
-    trusting = train(tmp_path / "trusting", manifest, "input.withhold_revealing=false")
+    trusting = train_ucfformer(tmp_path / "trusting", manifest, "input.withhold_revealing=false")
     assert any("the scores profit" in note for note in trusting["notes"])
     assert trusting["test"]["loss"] != trusting["test"]["ablations"]["without rgb"]["loss"]
 
-    complete = train(tmp_path / "complete", manifest, "data.complete_only=true")["test"]
+    complete = train_ucfformer(tmp_path / "complete", manifest, "data.complete_only=true")["test"]
     assert complete["clips"] == 3
     assert complete["loss"] != complete["ablations"]["without rgb"]["loss"]
 
@@ -178,9 +163,9 @@ def test_damaged_videos_are_all_named_before_training_and_skipped_only_on_reques
     for path in damaged:
         path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(InputError) as error:
-        train(tmp_path / "run", folder / "manifest.csv")
+        train_ucfformer(tmp_path / "run", folder / "manifest.csv")
     assert not (tmp_path / "run").exists()
-    notes = " ".join(train(tmp_path / "run", folder / "manifest.csv", "data.skip_damaged=true")["notes"])
+    notes = " ".join(train_ucfformer(tmp_path / "run", folder / "manifest.csv", "data.skip_damaged=true")["notes"])
     assert all(str(path) in str(error.value) and str(path) in notes for path in damaged)
 
 
@@ -196,26 +181,26 @@ def test_frozen_features_are_computed_once_for_all_epochs_and_later_runs(filmed,
         "model.skeleton.frozen=true",
         "data.modalities=[rgb,skeleton]",
     )
-    train(tmp_path / "first", filmed, *frozen)
+    train_ucfformer(tmp_path / "first", filmed, *frozen)
     assert sum(seen) == 2 * 32
-    train(tmp_path / "again", filmed, *frozen)
-    train(tmp_path / "alone", filmed, "data.modalities=[rgb]")
-    train(tmp_path / "other", filmed, *frozen, "model.fusion=sequential")
+    train_ucfformer(tmp_path / "again", filmed, *frozen)
+    train_ucfformer(tmp_path / "alone", filmed, "data.modalities=[rgb]")
+    train_ucfformer(tmp_path / "other", filmed, *frozen, "model.fusion=sequential")
     assert sum(seen) == 2 * 32
     assert same_weights(tmp_path / "first", tmp_path / "again")
     source, result = weights(sensors_run), weights(tmp_path / "other")
     assert all(torch.equal(source[name], result[name]) for name in source if name.startswith("backbones.skeleton"))
-    train(tmp_path / "resized", filmed, *frozen, "input.rgb.size=36")
+    train_ucfformer(tmp_path / "resized", filmed, *frozen, "input.rgb.size=36")
     assert sum(seen) == 3 * 32
 
 
 def test_a_resumed_run_repeats_every_crop_flip_and_dropped_modality(filmed, tmp_path, monkeypatch):
     settings = ("model.rgb.frozen=false", "input.dropout=0.5", "input.rgb.flip=0.5")
-    train(tmp_path / "unbroken", filmed, *settings)
+    train_ucfformer(tmp_path / "unbroken", filmed, *settings)
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         before_step(patch, 0, lambda _: signal.raise_signal(signal.SIGINT))
-        train(tmp_path / "resumed", filmed, *settings)
-    train(tmp_path / "resumed", filmed, *settings, resume=True)
+        train_ucfformer(tmp_path / "resumed", filmed, *settings)
+    train_ucfformer(tmp_path / "resumed", filmed, *settings, resume=True)
     assert same_weights(tmp_path / "unbroken", tmp_path / "resumed")
 
 
@@ -223,7 +208,9 @@ def test_a_resumed_run_repeats_every_crop_flip_and_dropped_modality(filmed, tmp_
 def test_graphed_and_eager_steps_agree_while_modalities_come_and_go(filmed, tmp_path):
     settings = ("device=cuda", "precision=float32", "epochs=3", "min_steps_per_epoch=8", "optimizer.lr=1e-5")
     settings += ("model.rgb.frozen=false", "input.dropout=0.7")
-    graphed, eager = (train(tmp_path / flag, filmed, *settings, f"cuda_graph={flag}") for flag in ("true", "false"))
+    graphed, eager = (
+        train_ucfformer(tmp_path / flag, filmed, *settings, f"cuda_graph={flag}") for flag in ("true", "false")
+    )
     np.testing.assert_allclose(*([row["loss"] for row in run["history"]] for run in (graphed, eager)), rtol=5e-3)
 
 
@@ -238,7 +225,7 @@ def test_fine_tunes_onto_other_classes(sensors_run, filmed, tmp_path):
     manifest = write_manifest(
         filmed.with_name("two.csv"), [r | {"rgb": ""} for r in rows_of(filmed) if r["label"] in kept]
     )
-    results = train(tmp_path, manifest, f"init_from={sensors_run}", "input.steps=4", "optimizer.lr=1e-6")
+    results = train_ucfformer(tmp_path, manifest, f"init_from={sensors_run}", "input.steps=4", "optimizer.lr=1e-6")
     assert results["test"]["top1"] == 1
     assert training.Run.open(tmp_path).task.facts["inertial"] == training.Run.open(sensors_run).task.facts["inertial"]
 
@@ -253,12 +240,12 @@ def test_fine_tunes_onto_other_classes(sensors_run, filmed, tmp_path):
 )
 def test_another_runs_weights_are_refused_under_other_settings(sensors_run, clips, tmp_path, key, setting, message):
     with pytest.raises(InputError, match=message):
-        train(tmp_path, clips, f"{key}={sensors_run}", "input.steps=4", setting)
+        train_ucfformer(tmp_path, clips, f"{key}={sensors_run}", "input.steps=4", setting)
 
 
 def test_clips_that_borrowed_backbones_trained_on_are_not_scored(sensors_run, clips, tmp_path):
     subjects = sorted({row["subject"] for row in rows_of(clips / "manifest.csv")})[-2:]  # it trained on the first
-    results = train(tmp_path, clips, f"model.backbones_from={sensors_run}", f"data.test_subjects={subjects}")
+    results = train_ucfformer(tmp_path, clips, f"model.backbones_from={sensors_run}", f"data.test_subjects={subjects}")
     assert results["test"]["clips"] == 8
 
 
@@ -275,9 +262,9 @@ def test_a_window_slides_over_a_recording_with_video(video_run):
 def test_sensors_train_without_the_video_extra_and_video_asks_for_it(clips, filmed, tmp_path, monkeypatch):
     for module in ("cv2", "timm"):
         monkeypatch.setitem(sys.modules, module, None)
-    assert train(tmp_path / "inertial", clips, "data.modalities=[inertial]")["test"]["clips"] == 8
+    assert train_ucfformer(tmp_path / "inertial", clips, "data.modalities=[inertial]")["test"]["clips"] == 8
     with pytest.raises(InputError, match="'video' extra"):
-        train(tmp_path / "video", filmed)
+        train_ucfformer(tmp_path / "video", filmed)
 
 
 @pytest.mark.parametrize(
@@ -291,7 +278,7 @@ def test_sensors_train_without_the_video_extra_and_video_asks_for_it(clips, film
 )
 def test_settings_that_cannot_work_are_refused(clips, tmp_path, setting, message):
     with pytest.raises(InputError, match=message):
-        train(tmp_path, clips, setting)
+        train_ucfformer(tmp_path, clips, setting)
 
 
 def test_long_clips_get_wider_strides_so_that_the_windows_cover_them():
@@ -303,16 +290,18 @@ def test_long_clips_get_wider_strides_so_that_the_windows_cover_them():
 
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if name.startswith("ucfformer")])
 def test_each_shipped_recipe_trains(name, filmed, tmp_path):
-    assert np.isfinite(train(tmp_path, filmed, "data.split=none", "batch_size=24", recipe=name)["test"]["loss"])
+    assert np.isfinite(
+        train_ucfformer(tmp_path, filmed, "data.split=none", "batch_size=24", recipe=name)["test"]["loss"]
+    )
 
 
 def test_the_maformer_backbone_trains_and_exports(clips, tmp_path):
-    train(tmp_path / "run", clips, "input.dropout=0.5", recipe="ucfformer-utd")
+    train_ucfformer(tmp_path / "run", clips, "input.dropout=0.5", recipe="ucfformer-utd")
     assert isinstance(training.Run.open(tmp_path / "run").build_model().backbones["skeleton"], MAFormerBackbone)
     pytest.importorskip("onnxruntime")
     assert training.export_onnx(tmp_path / "run", tmp_path / "model.onnx") < 1e-4
     with pytest.raises(InputError, match="do not suit MAFormer"):
-        train(tmp_path / "narrow", clips, "model.skeleton.widths=[8]", recipe="ucfformer-utd")
+        train_ucfformer(tmp_path / "narrow", clips, "model.skeleton.widths=[8]", recipe="ucfformer-utd")
 
 
 def test_ntu_trains_on_two_persons_and_the_videos_beside_the_skeletons(tmp_path):
@@ -322,7 +311,7 @@ def test_ntu_trains_on_two_persons_and_the_videos_beside_the_skeletons(tmp_path)
         frames = [{body: ntu_pose(random) for body in range(1 + (action == 60))} for _ in range(14)]
         write(folder / f"{name}.skeleton", ntu_text(frames))
         write_video(folder / f"{name}_rgb.avi", counting_frames(14))
-    scores = train(tmp_path / "run", folder, "batch_size=2", recipe="ucfformer-ntu")["test"]
+    scores = train_ucfformer(tmp_path / "run", folder, "batch_size=2", recipe="ucfformer-ntu")["test"]
     assert (scores["clips"], list(scores["ablations"])) == (4, ["without rgb", "without skeleton"])
     assert training.Run.open(tmp_path / "run").task.example_inputs(1)["skeleton"].shape == (1, 2, 3, 15, 25, 2)
 

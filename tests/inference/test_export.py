@@ -9,7 +9,7 @@ from fastfusion import training
 from fastfusion.errors import InputError
 from fastfusion.inference import export
 from fastfusion.tasks.skeleton import MAFormerTask
-from tests.training.helpers import skeleton_files, train
+from tests.tiny_runs import skeleton_files, train
 
 onnxruntime = pytest.importorskip("onnxruntime")
 

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pandas as pd
 import pytest
 
-from tests.training.helpers import train
+from tests.tiny_runs import train
 
 ODD_NAMES = ("<script>go()</script>", "$x^{2$ & co", "<b>跳ぶ</b>", "{{ 7*7 }}")
 

@@ -13,7 +13,7 @@ from scipy.special import softmax
 from fastfusion import training
 from fastfusion.tasks import skeleton as maformer
 from tests.data.files import ntu_pose, ntu_text, write
-from tests.training.helpers import skeleton_files
+from tests.tiny_runs import skeleton_files
 
 SHORT = ("epochs=1", "passes=1", "model.widths=[16]", "input.frames=12", "report=false")
 

@@ -14,7 +14,7 @@ from fastfusion.runs.selection import load_data, with_data_path
 from fastfusion.tasks.base import task_class
 from fastfusion.training.experiments import ablation
 from fastfusion.training.experiments.statistics import difference, mean_and_deviation
-from tests.training.helpers import TINY, same_weights, tiny, train
+from tests.tiny_runs import TINY, same_weights, tiny, train
 
 
 def ablate(out, clips, *variants, settings=(), **options):

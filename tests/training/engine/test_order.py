@@ -1,7 +1,7 @@
 import numpy as np
 
 from fastfusion.training.engine.order import epoch_order
-from tests.training.helpers import tiny
+from tests.tiny_runs import tiny
 
 LABELS = np.array([0] * 90 + [1] * 8 + [2] * 2 + [3] * 20)
 CLIPS = np.arange(100)

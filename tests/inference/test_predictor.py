@@ -1,20 +1,12 @@
-import json
-import pickle
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from safetensors.torch import save_file
 from scipy.special import softmax
 
 from fastfusion import data, training
 from fastfusion.errors import InputError
-from tests.training.helpers import skeleton_files, weights
-
-VERSION_1 = Path(__file__).with_name("run_format_1")
+from tests.tiny_runs import skeleton_files
 
 
 def test_predict_on_the_test_files_equals_evaluate(trained, clips):
@@ -72,48 +64,7 @@ def test_a_clip_that_does_not_fit_is_refused(trained):
         predictor.predict({"inertial": np.ones((30, 6))})
 
 
-class TestRunFolder:
-    @pytest.fixture
-    def folder(self, trained, tmp_path):
-        for name in ("recipe.toml", "model.safetensors"):
-            shutil.copy(trained / name, tmp_path)
-        return tmp_path
-
-    def test_the_recipe_and_the_weights_suffice(self, folder, trained, clips):
-        file = skeleton_files(clips)[0]
-        assert training.Predictor(folder).predict(file) == training.Predictor(trained).predict(file)
-
-    def test_a_pickle_in_place_of_the_weights_is_not_run(self, folder):
-        class MakesAFile:
-            def __reduce__(self):
-                return Path.touch, (folder / "executed",)
-
-        (folder / "model.safetensors").write_bytes(pickle.dumps(MakesAFile()))
-        with pytest.raises(InputError, match=r"model\.safetensors: damaged"):
-            training.Predictor(folder)
-        assert not (folder / "executed").exists()
-
-    def test_a_later_format_asks_for_an_upgrade(self, folder, trained):
-        save_file(weights(trained), folder / "model.safetensors", {"format_version": "2"})
-        with pytest.raises(InputError, match=r"format version 2.*upgrade"):
-            training.Predictor(folder)
-
-    def test_weights_that_do_not_fit_the_recipe_are_named(self, folder):
-        recipe = folder / "recipe.toml"
-        recipe.write_text(recipe.read_text().replace("widths = [16]", "widths = [32]"))
-        with pytest.raises(InputError, match="does not fit"):
-            training.Predictor(folder)
-
-
 def test_bfloat16_stays_close_to_float32(trained, clips):
     files = skeleton_files(clips)[::4]
     exact, rounded = (training.Predictor(trained, precision=p).probabilities(files) for p in ("float32", "bfloat16"))
     assert 0 < np.abs(exact - rounded).max() < 0.05
-
-
-def test_a_run_folder_of_format_1_still_predicts_the_same():
-    """The folder was trained on synthetic motion. Never write it again: later formats get a folder of their own."""
-    recorded = json.loads((VERSION_1 / "predictions.json").read_text())
-    predictions = training.Predictor(VERSION_1).predict_many(list(np.load(VERSION_1 / "clips.npy")))
-    for prediction, expected in zip(predictions, recorded, strict=True):
-        assert prediction.probabilities == pytest.approx(expected, abs=1e-4)

@@ -7,8 +7,7 @@ import pytest
 
 from fastfusion import data, training
 from fastfusion.errors import InputError
-from tests.training.helpers import train
-from tests.training.test_ucfformer_task import train as train_ucfformer
+from tests.tiny_runs import train, train_ucfformer
 
 
 def test_evaluate_repeats_the_figures_of_training(trained):
