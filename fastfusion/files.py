@@ -1,29 +1,38 @@
-"""Writes files so that a crash or a full disk never leaves half of one, and reads tensor files without running code."""
+"""Files, and what is said about them: one wording for a failure, one atomic write, and text that stays text."""
 
 import json
+import lzma
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
-import torch
-
 from fastfusion.errors import InputError
 
-FORMAT_VERSION = 1
 PARTIAL_SUFFIX = ".partial"
+# zipfile raises RuntimeError for encryption, and its subclass NotImplementedError for unknown compression.
+_FILE_ERRORS = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Reports a full disk, or any other failure to write, as one line."""
+def blaming(name: object, *errors: type[Exception], what: str = "") -> Iterator[None]:
+    """Turns failures to read or write, and `errors`, into an InputError that names the file."""
+    caught = _FILE_ERRORS + errors
     try:
         yield
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written ({error.strerror}); what was saved before is intact") from error
+    except InputError:
+        raise
+    except caught as error:
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
+        raise InputError(f"{name}: {what} ({cause})" if what else f"{name}: {cause}") from error
+
+
+def writing(path: Path) -> AbstractContextManager[None]:
+    return blaming(path, what="cannot be written")
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -45,37 +54,14 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
 
 
 def read_json(path: Path) -> Any:
-    try:
+    with blaming(path, ValueError, what="damaged or unreadable"):
         return json.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except ValueError as error:
-        raise InputError(f"{path}: damaged ({error})") from error
 
 
-def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], details: Mapping[str, Any]) -> None:
-    """A safetensors file with the format version, and `details` as JSON, in its header."""
-    # Copies, because safetensors refuses tensors that share memory or are channels-last.
-    plain = {
-        name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
-    }
-    header = {"format_version": str(FORMAT_VERSION), "details": json.dumps(details)}
-    write_atomically(path, safetensors.torch.save(plain, header))
+def printable(text: str) -> str:
+    """`text` on one line, with control characters spelled as escapes, so that it cannot act on a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            header = file.metadata() or {}
-            if "format_version" not in header:
-                raise InputError(f"{path}: not written by fastfusion (it has no format version)")
-            if int(header["format_version"]) > FORMAT_VERSION:
-                raise InputError(
-                    f"{path}: has format version {header['format_version']}, and this release reads up to "
-                    f"{FORMAT_VERSION}; upgrade fastfusion"
-                )
-            return {name: file.get_tensor(name) for name in file.keys()}, json.loads(header["details"])  # noqa: SIM118
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path}: damaged or unreadable ({error})") from error
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

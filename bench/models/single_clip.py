@@ -16,7 +16,7 @@ from bench.harness.timing import Work, capture, device_times, wall_times
 from bench.peers.rope import tuned_plain_attention
 from bench.pipeline.epoch_rate import random_dataset
 from fastfusion import files, settings, use_backend
-from fastfusion.runs import folder as run
+from fastfusion.runs.folder import RECIPE, save_model
 from fastfusion.runtime.graphs import EAGER_CALLS
 from fastfusion.runtime.hardware import arithmetic
 from fastfusion.tasks.skeleton import MAFormerTask
@@ -42,8 +42,8 @@ def _save_untrained_run(folder: Path, name: str, layout: str, persons: int) -> n
     """Returns a clip that fits it."""
     recipe, dataset = load_recipe(name), random_dataset(layout, persons, 1)
     task = MAFormerTask.for_dataset(recipe, dataset, dataset.splits["train"])
-    files.write_atomically(folder / run.RECIPE, settings.to_toml(recipe))
-    run.save_model(folder, task, task.build_model(pretrained=False))
+    files.write_atomically(folder / RECIPE, settings.to_toml(recipe))
+    save_model(folder, task, task.build_model(pretrained=False))
     assert dataset.skeleton is not None
     return dataset.skeleton[0]
 

@@ -14,7 +14,7 @@ import torch
 from bench.harness.results import OURS, Row
 from fastfusion import data, files, report, training
 from fastfusion.inference.classifier import Classifier
-from fastfusion.runs import folder as run
+from fastfusion.runs.folder import METRICS
 
 SUBJECTS, TRIALS = 9, (12, 120)  # of 8 classes: 864 and 8,640 clips
 SHORT_RUN = ("epochs=1", "report=false", "test=false", "device=cpu")
@@ -31,7 +31,7 @@ def _predict(folder: Path, clips: Path) -> Callable[[], object]:
 def _report(folder: Path, clips: Path) -> Callable[[], object]:
     evaluation = training.evaluate(folder, clips, device="cpu")
     classifier = Classifier.of_run(training.Run.open(folder), torch.device("cpu"), torch.float32)
-    results = files.read_json(folder / run.METRICS) | {"test": evaluation.scores()}
+    results = files.read_json(folder / METRICS) | {"test": evaluation.scores()}
     return lambda: report.write_report(folder, classifier, evaluation, results)
 
 

@@ -17,7 +17,7 @@ from fastfusion.cli.train import train
 from fastfusion.cli.tune import tune
 from fastfusion.cli.verify import verify
 from fastfusion.errors import InputError
-from fastfusion.text import printable
+from fastfusion.files import printable
 
 app = typer.Typer(
     help="Train, evaluate and deploy human action recognition models on fused kernels.",

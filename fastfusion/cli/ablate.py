@@ -10,7 +10,7 @@ import typer
 from fastfusion.cli.options import DataOption, JsonOption, RecipeArgument, ResumeOption, SeedsOption, SetOption
 from fastfusion.cli.output import say, say_json
 from fastfusion.cli.stopping import stopping_cleanly
-from fastfusion.text import counted
+from fastfusion.files import counted
 
 
 def ablate(

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fastfusion.text import counted, printable
+from fastfusion.files import counted, printable
 
 _SCORES = {"top1": "top-1", "top5": "top-5", "macro_f1": "macro-F1"}
 

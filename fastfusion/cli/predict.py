@@ -10,7 +10,7 @@ import typer
 from fastfusion.cli.options import DeviceOption, JsonOption, PrecisionOption
 from fastfusion.cli.output import say, say_json
 from fastfusion.errors import InputError
-from fastfusion.text import printable
+from fastfusion.files import printable
 
 if TYPE_CHECKING:
     from fastfusion.training import Predictor, SlidingWindow

@@ -14,9 +14,9 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from fastfusion.files import printable
 from fastfusion.layouts import Layout
 from fastfusion.report.probes import AttentionSample, Embedding
-from fastfusion.text import printable
 
 P = ParamSpec("P")
 

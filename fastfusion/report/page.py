@@ -12,7 +12,7 @@ from fastfusion.inference import metrics
 from fastfusion.inference.classifier import Classifier
 from fastfusion.inference.evaluation import Evaluation
 from fastfusion.report import figures, probes
-from fastfusion.runs import folder as run
+from fastfusion.runs.folder import REPORT
 
 WORST_MISTAKES = 20
 
@@ -30,7 +30,7 @@ def write_report(folder: Path, classifier: Classifier, evaluation: Evaluation | 
         curves=figures.curves(results["history"]),
         **(_analysis(classifier, evaluation) if evaluation else {}),
     )
-    files.write_atomically(folder / run.REPORT, page)
+    files.write_atomically(folder / REPORT, page)
 
 
 def _analysis(classifier: Classifier, evaluation: Evaluation) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import torch
 from fastfusion import files
 from fastfusion.errors import InputError
 from fastfusion.recipes.recipe import load_recipe
+from fastfusion.runs.tensor_files import read_tensors, write_tensors
 from fastfusion.tasks.base import Task, task_class
 
 RECIPE = "recipe.toml"
@@ -43,7 +44,7 @@ class Run:
             raise InputError(f"{folder}: is not a run folder (it has no {RECIPE})")
         if not (folder / MODEL).exists():
             raise InputError(f"{folder}: has no {MODEL} yet; finish the run with `train --resume`")
-        weights, details = files.read_tensors(folder / MODEL)
+        weights, details = read_tensors(folder / MODEL)
         recipe = load_recipe(folder / RECIPE)
         try:
             task = task_class(recipe.task)(recipe, details["classes"], details["facts"])
@@ -73,7 +74,7 @@ def open_runs(folders: Iterable[str | Path]) -> list[Run]:
 
 
 def save_model(folder: Path, task: Task, model: torch.nn.Module) -> None:
-    files.write_tensors(folder / MODEL, model.state_dict(), {"classes": task.classes, "facts": task.facts})
+    write_tensors(folder / MODEL, model.state_dict(), {"classes": task.classes, "facts": task.facts})
 
 
 def first_misfit(expected: Mapping[str, torch.Tensor], found: Mapping[str, torch.Tensor]) -> str | None:

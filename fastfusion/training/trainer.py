@@ -10,16 +10,16 @@ import torch
 from fastfusion import files, settings
 from fastfusion.data import Dataset
 from fastfusion.errors import InputError
+from fastfusion.files import counted
 from fastfusion.inference.classifier import Ensemble
 from fastfusion.inference.evaluation import SPLIT_KEYS, Evaluation, Selection, Split, evaluate_selections
 from fastfusion.recipes.recipe import Recipe, load_recipe
-from fastfusion.runs import folder as run
+from fastfusion.runs.folder import CHECKPOINT, METRICS, MODEL, RECIPE, SPLIT, Run, check_vacant, claimed, save_model
 from fastfusion.runs.selection import apply_split, load_data, with_data_path
 from fastfusion.runs.split_record import SplitRecord, copies_of_seen_clips, write_split
 from fastfusion.runtime import hardware
 from fastfusion.runtime.distributed import World
 from fastfusion.tasks.base import Task, task_class
-from fastfusion.text import counted
 from fastfusion.training.engine.checkpoint import Checkpoints
 from fastfusion.training.engine.learner import Learner
 from fastfusion.training.engine.loop import Loop
@@ -45,9 +45,9 @@ def train_run(recipe: Recipe, folder: Path, world: World, monitor: Monitor, *, r
         monitor.say_once(note)
 
     with ExitStack() as stack:
-        world.on_leader(lambda: stack.enter_context(run.claimed(folder)))
+        world.on_leader(lambda: stack.enter_context(claimed(folder)))
         world.on_leader(lambda: _begin(folder, recipe, dataset, inherited, resume))
-        checkpoints = Checkpoints(folder / run.CHECKPOINT, recipe.checkpoint_seconds)
+        checkpoints = Checkpoints(folder / CHECKPOINT, recipe.checkpoint_seconds)
         loop = Loop(learner, dataset, checkpoints, checkpoints.restore(learner), monitor)
         monitor.say(_plan(loop))
         loop.run()
@@ -70,27 +70,27 @@ def prepare(recipe: Recipe, world: World) -> tuple[Task, Dataset, np.ndarray]:
 
 def _look_into(folder: Path, recipe: Recipe, resume: bool) -> Recipe:
     """The recipe to run: if the folder holds a run, one that agrees with it."""
-    run.check_vacant(folder, run.SPLIT, resume=resume)
-    if (folder / run.SPLIT).exists():
-        SplitRecord.read(folder / run.SPLIT)  # refuses someone else's file of that name
-    if not (folder / run.RECIPE).exists():
+    check_vacant(folder, SPLIT, resume=resume)
+    if (folder / SPLIT).exists():
+        SplitRecord.read(folder / SPLIT)  # refuses someone else's file of that name
+    if not (folder / RECIPE).exists():
         return recipe
-    saved = load_recipe(folder / run.RECIPE)
+    saved = load_recipe(folder / RECIPE)
     recipe = with_data_path(recipe, recipe.data.path or saved.data.path)
     try:
         settings.require_equal(saved, recipe, ignore=_FREE_KEYS)
     except InputError as error:
-        advice = f"resume with the same settings or with {folder / run.RECIPE} as the recipe, or choose another --out"
+        advice = f"resume with the same settings or with {folder / RECIPE} as the recipe, or choose another --out"
         raise InputError(f"{folder}: {error}; {advice}") from None
     return recipe
 
 
 def _earlier_result(folder: Path, recipe: Recipe, dataset: Dataset) -> dict[str, Any] | None:
     """The metrics, if the run is finished. Refuses a folder whose weights come from other data."""
-    unfinished, trained = (folder / run.CHECKPOINT).exists(), (folder / run.MODEL).exists()
-    if (unfinished or trained) and not SplitRecord.read(folder / run.SPLIT).describes(dataset):
+    unfinished, trained = (folder / CHECKPOINT).exists(), (folder / MODEL).exists()
+    if (unfinished or trained) and not SplitRecord.read(folder / SPLIT).describes(dataset):
         raise InputError(f"{recipe.data.path}: its clips or their split changed since {folder} was started")
-    return files.read_json(folder / run.METRICS) if trained and not unfinished else None
+    return files.read_json(folder / METRICS) if trained and not unfinished else None
 
 
 def build_learner(task: Task, dataset: Dataset, world: World, monitor: Monitor) -> Learner:
@@ -99,7 +99,7 @@ def build_learner(task: Task, dataset: Dataset, world: World, monitor: Monitor) 
     # Also when resuming, because a feed may compute features from the frozen part of these weights.
     model = task.build_model(pretrained=recipe.init_from is None)
     if recipe.init_from is not None:
-        monitor.say_once(start_from(run.Run.open(recipe.init_from), task, model))
+        monitor.say_once(start_from(Run.open(recipe.init_from), task, model))
     model.to(world.device)
     feed = task.feed(dataset, model, world.device, training=True)
     return Learner(task, model, feed, world, hardware.choose_dtype(recipe.precision, world.device))
@@ -124,9 +124,9 @@ def _notes(learner: Learner, dataset: Dataset) -> list[str]:
 
 
 def _begin(folder: Path, recipe: Recipe, dataset: Dataset, inherited: np.ndarray, resume: bool) -> None:
-    run.check_vacant(folder, run.SPLIT, resume=resume)  # again, now that the folder is ours
-    write_split(folder / run.SPLIT, dataset, inherited)  # first, because it marks the folder as a run's
-    files.write_atomically(folder / run.RECIPE, settings.to_toml(recipe))
+    check_vacant(folder, SPLIT, resume=resume)  # again, now that the folder is ours
+    write_split(folder / SPLIT, dataset, inherited)  # first, because it marks the folder as a run's
+    files.write_atomically(folder / RECIPE, settings.to_toml(recipe))
 
 
 def _plan(loop: Loop) -> str:
@@ -146,9 +146,9 @@ def _finish(folder: Path, loop: Loop, notes: list[str]) -> dict[str, Any]:
     if standing.best_weights:
         learner.result.load_state_dict(standing.best_weights)
     world.copy_from_leader(learner.result)
-    world.on_leader(lambda: run.save_model(folder, learner.task, learner.result))
+    world.on_leader(lambda: save_model(folder, learner.task, learner.result))
 
-    finished = run.Run(folder, learner.task, learner.result.state_dict())
+    finished = Run(folder, learner.task, learner.result.state_dict())
     ensemble = Ensemble([finished], world.device, torch.float32)
     splits: tuple[Split, ...] = ("validation", "test") if recipe.test else ("validation",)
     evaluations: dict[Split, Evaluation] = {
@@ -171,7 +171,7 @@ def _finish(folder: Path, loop: Loop, notes: list[str]) -> dict[str, Any]:
         "notes": notes,
         "history": standing.history,
     }
-    world.on_leader(lambda: files.write_json(folder / run.METRICS, results))
+    world.on_leader(lambda: files.write_json(folder / METRICS, results))
     if recipe.report:
         from fastfusion.report import write_report  # matplotlib and scikit-learn take seconds to import
 

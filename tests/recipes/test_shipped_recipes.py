@@ -11,7 +11,7 @@ import pytest
 from scipy.special import softmax
 
 from fastfusion import training
-from fastfusion.tasks import skeleton as maformer
+from fastfusion.tasks import skeleton
 from tests.data.files import ntu_pose, ntu_text, write
 from tests.tiny_runs import skeleton_files
 
@@ -49,7 +49,7 @@ def test_skipping_absent_bodies_changes_no_result(clips, tmp_path, monkeypatch):
     settings += ("input.views=2",)
     skipping = train("maformer", clips, tmp_path / "skipping", *settings)
     bounds = []
-    monkeypatch.setattr(maformer, "round_up_bodies", lambda present, slots: bounds.append((present, slots)) or slots)
+    monkeypatch.setattr(skeleton, "round_up_bodies", lambda present, slots: bounds.append((present, slots)) or slots)
     dense = train("maformer", clips, tmp_path / "dense", *settings)
     assert set(bounds) == {(8, 16), (16, 32)}
     assert skipping["history"][0]["loss"] == pytest.approx(dense["history"][0]["loss"], rel=1e-3)

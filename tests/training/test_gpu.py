@@ -6,7 +6,7 @@ import torch
 
 from fastfusion import data, training
 from fastfusion.kernels.runtime.launch import launches
-from fastfusion.tasks import skeleton as maformer
+from fastfusion.tasks import skeleton
 from tests.tiny_runs import interrupt, skeleton_files, train, weights
 
 pytestmark = pytest.mark.gpu

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fastfusion import data, training
 from fastfusion.errors import InputError
-from fastfusion.runs import folder as run
+from fastfusion.runs.folder import claimed
 from fastfusion.training.engine.learner import Learner
 from tests.tiny_runs import same_weights, skeleton_files, train, weights
 
@@ -75,7 +75,7 @@ def test_resuming_never_replaces_a_trained_model(lost, trained, tmp_path):
 
 
 def test_two_trainings_cannot_share_a_folder(clips, tmp_path):
-    with run.claimed(tmp_path), pytest.raises(InputError, match="another process"):
+    with claimed(tmp_path), pytest.raises(InputError, match="another process"):
         train(tmp_path, clips, resume=True)
 
 

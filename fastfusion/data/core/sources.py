@@ -3,12 +3,10 @@
 import contextlib
 import functools
 import io
-import lzma
 import os
 import tarfile
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,24 +14,10 @@ from typing import IO
 
 from fastfusion.data.core.limits import MAX_TAR_BYTES, check_size
 from fastfusion.errors import InputError
+from fastfusion.files import blaming
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 VIDEO_SUFFIXES = (".avi", ".mp4", ".mov", ".mkv", ".webm", ".m4v")
-# zipfile raises RuntimeError for encryption, and its subclass NotImplementedError for unknown compression.
-_READ_ERRORS = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
-
-
-@contextlib.contextmanager
-def blaming(name: object, *errors: type[Exception], what: str = "") -> Iterator[None]:
-    """Turns failures to read, and `errors`, into an InputError that names the file."""
-    caught = _READ_ERRORS + errors
-    try:
-        yield
-    except InputError:
-        raise
-    except caught as error:
-        cause = getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
-        raise InputError(f"{name}: {what} ({cause})" if what else f"{name}: {cause}") from error
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from fastfusion import files
 from fastfusion.errors import InputError
+from fastfusion.runs.tensor_files import read_tensors, write_tensors
 from fastfusion.training.engine.learner import Learner
 
 # Saving at the end of an epoch may cost this share of the time.
@@ -43,14 +43,14 @@ class Checkpoints:
         started = time.monotonic()
         details = {key: value for key, value in vars(standing).items() if key != "best_weights"}
         tensors = learner.state() | {_BEST + name: tensor for name, tensor in standing.best_weights.items()}
-        files.write_tensors(self.path, tensors, details)
+        write_tensors(self.path, tensors, details)
         self._saved_at = time.monotonic()
         self._cost = self._saved_at - started
 
     def restore(self, learner: Learner) -> Standing:
         """Where the run stood at its last checkpoint, or at its start if there is none."""
         # Other machines need not see the first one's disk.
-        saved = learner.world.on_leader(lambda: files.read_tensors(self.path) if self.path.exists() else None)
+        saved = learner.world.on_leader(lambda: read_tensors(self.path) if self.path.exists() else None)
         if saved is None:
             return Standing()
         tensors, details = saved

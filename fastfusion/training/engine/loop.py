@@ -14,7 +14,7 @@ from fastfusion.inference import metrics
 from fastfusion.inference.classifier import Classifier
 from fastfusion.profiling import annotate
 from fastfusion.recipes.optimizer import learning_rate
-from fastfusion.runs import folder as run
+from fastfusion.runs.folder import TENSORBOARD
 from fastfusion.runtime.hardware import tuned_convolutions
 from fastfusion.tasks.base import Draw
 from fastfusion.training.engine.checkpoint import Checkpoints, Standing
@@ -37,7 +37,7 @@ class Loop:
         self.monitor, self.recipe, self.world = monitor, learner.task.recipe, learner.world
         self.steps_per_epoch = steps_per_epoch(self.recipe, len(dataset.splits["train"]))
         self.steps = self.recipe.epochs * self.steps_per_epoch
-        self._events = EventLog(checkpoints.path.with_name(run.TENSORBOARD))
+        self._events = EventLog(checkpoints.path.with_name(TENSORBOARD))
         self._readings = Readings()
         self._steps_read = standing.step
         self._clock = time.perf_counter()

@@ -8,8 +8,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from fastfusion.files import printable
 from fastfusion.recipes.recipe import Recipe
-from fastfusion.text import printable
 from fastfusion.training.engine.checkpoint import Standing
 
 # A log file gets a line for an epoch at most this often, in place of the bar.

@@ -12,7 +12,7 @@ from fastfusion.errors import InputError
 from fastfusion.inference.cost import model_cost
 from fastfusion.inference.evaluation import SPLIT_KEYS, Split
 from fastfusion.recipes.recipe import Recipe, load_recipe
-from fastfusion.runs import folder as run
+from fastfusion.runs.folder import METRICS
 from fastfusion.runs.selection import with_data_path
 from fastfusion.runtime.distributed import World, join_world
 from fastfusion.tasks.base import task_class
@@ -68,7 +68,7 @@ def ablate(
                 rows[-1]["difference"] = difference(own, accuracies[0], len(clips))._asdict()
         synthetic = any(member["synthetic"] for member in members.values())
         results = {"series": "variants", "split": split, "seeds": seeds, "synthetic": synthetic, "table": rows}
-        world.on_leader(lambda: files.write_json(folder / run.METRICS, results))
+        world.on_leader(lambda: files.write_json(folder / METRICS, results))
     return results
 
 

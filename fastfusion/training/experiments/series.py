@@ -9,7 +9,7 @@ from fastfusion.data import STREAMS
 from fastfusion.errors import InputError
 from fastfusion.inference.evaluation import SPLIT_KEYS, Split, evaluate_runs
 from fastfusion.recipes.recipe import Recipe, load_recipe
-from fastfusion.runs import folder as run
+from fastfusion.runs.folder import METRICS, SERIES, check_vacant, claimed, open_runs
 from fastfusion.runs.selection import load_data, subjects_of, with_data_path
 from fastfusion.runtime.distributed import World, join_world
 from fastfusion.training.engine.monitor import Monitor
@@ -94,14 +94,14 @@ def _train_levels(
         "synthetic": any(member["synthetic"] for member in members.values()),
         "members": {name: {split: member[split] for split in splits} for name, member in members.items()},
     }
-    world.on_leader(lambda: files.write_json(folder / run.METRICS, results))
+    world.on_leader(lambda: files.write_json(folder / METRICS, results))
     return results
 
 
 def _ensembles(recipe: Recipe, folder: Path, split: Split, single: dict[str, Any], world: World) -> dict[str, Any]:
     """The four streams' scores, and under "streams" those of each alone and of the pair that papers also report."""
     pair, whole = (
-        evaluate_runs(run.open_runs(folders), recipe.data.path, split, world, "float32").scores()
+        evaluate_runs(open_runs(folders), recipe.data.path, split, world, "float32").scores()
         for folders in ([folder / "joint", folder / "bone"], [folder])
     )
     return whole | {"streams": single | {"joint and bone": pair}}
@@ -109,14 +109,14 @@ def _ensembles(recipe: Recipe, folder: Path, split: Split, single: dict[str, Any
 
 def _begin(folder: Path, level: Level, resume: bool) -> None:
     series = {"kind": level.kind, "members": list(level.members)}
-    started = (folder / run.SERIES).exists()
+    started = (folder / SERIES).exists()
     # A series that stopped on its first member's input holds nothing to lose.
-    if not (started and [entry.name for entry in folder.glob("[!.]*")] == [run.SERIES]):
-        run.check_vacant(folder, run.SERIES, resume=resume)
-        if started and files.read_json(folder / run.SERIES) != series:
+    if not (started and [entry.name for entry in folder.glob("[!.]*")] == [SERIES]):
+        check_vacant(folder, SERIES, resume=resume)
+        if started and files.read_json(folder / SERIES) != series:
             raise InputError(f"{folder}: holds a series of other runs; resume with the options that began it")
-    with run.claimed(folder):
-        files.write_json(folder / run.SERIES, series)
+    with claimed(folder):
+        files.write_json(folder / SERIES, series)
 
 
 def _stream_changes(recipe: Recipe, stream: str) -> dict[str, Any]:
