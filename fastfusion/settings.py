@@ -1,49 +1,117 @@
-"""Turns TOML tables and `--set` values into frozen dataclasses, checked against their annotations, and back."""
+"""Settings are frozen dataclasses, and their annotations are the one statement of what each key may hold.
 
+The same check serves a constructor's arguments, a TOML table and the values of `--set`.
+"""
+
+import contextlib
 import dataclasses
 import difflib
+import functools
 import json
 import math
-import types
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from numbers import Real
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from fastfusion.errors import InputError
 
 T = TypeVar("T")
 
 
-@dataclasses.dataclass(frozen=True)
-class Range:
+class Rule(NamedTuple):
+    """A condition on a value, for use in `Annotated`."""
+
     wording: str
-    holds: Callable[[float], bool]
+    holds: Callable[[Any], bool]
 
 
-Count = Annotated[int, Range("at least 1", lambda x: x >= 1)]
-Natural = Annotated[int, Range("at least 0", lambda x: x >= 0)]
-Positive = Annotated[float, Range("above 0", lambda x: x > 0)]
-NonNegative = Annotated[float, Range("at least 0", lambda x: x >= 0)]
-Fraction = Annotated[float, Range("at least 0 and below 1", lambda x: 0 <= x < 1)]
-Probability = Annotated[float, Range("between 0 and 1", lambda x: 0 <= x <= 1)]
+def between(low: float, high: float = math.inf) -> Rule:
+    return Rule(f"from {low:,} to {high:,}" if high < math.inf else f"at least {low}", lambda x: low <= x <= high)
+
+
+NOT_EMPTY = Rule("not empty", bool)
+Count = Annotated[int, between(1)]
+Natural = Annotated[int, between(0)]
+Positive = Annotated[float, Rule("above 0", lambda x: x > 0)]
+NonNegative = Annotated[float, between(0)]
+Fraction = Annotated[float, Rule("at least 0 and below 1", lambda x: 0 <= x < 1)]
+Probability = Annotated[float, between(0, 1)]
+Widths = Annotated[tuple[Count, ...], NOT_EMPTY]
 
 # TOML has no null.
 NONE = "none"
-_WORDING = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_WORDING = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: f'"{NONE}"'}
 
 
 class Typed(str):
     """A value as typed on the command line: the key's annotation decides how it is read."""
 
 
+class Idle(NamedTuple):
+    """A key that has no effect `when` the keys `switches` beside it are as they are now."""
+
+    key: str
+    when: str
+    switches: tuple[str, ...] = ()
+    neutral: Any = None  # the value that says what happens instead, if that is not the default
+
+
+class Settings:
+    """A base for frozen dataclasses. Their constructors raise InputError for a value that misses its annotation."""
+
+    def __post_init__(self) -> None:
+        for name, hint in _hints(type(self)).items():
+            object.__setattr__(self, name, checked(name, getattr(self, name), hint))
+
+    @classmethod
+    def field_types(cls, table: Mapping[str, Any]) -> dict[str, type]:
+        """The dataclasses of the inner tables whose keys depend on a choice in `table`."""
+        return {}
+
+    def idle_keys(self) -> Iterator[Idle]:
+        """The keys that a recipe must leave alone, since its other settings keep them from taking effect."""
+        return iter(())
+
+
+def checked(name: str, value: Any, hint: Any) -> Any:
+    """`value` as the type `hint`. Raises InputError."""
+    try:
+        return _read(hint, value)
+    except (ValueError, OverflowError):
+        shown = json.dumps(value, ensure_ascii=False, default=str)
+        raise InputError(f"'{name}' must be {_describe(hint)}, not {shown}") from None
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    """For a function's argument, which is used as it is."""
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def check_range(name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False) -> None:
+    """For a function's argument, which is used as it is."""
+    rule = between(low, high)
+    if not isinstance(value, int if whole else int | float) or not rule.holds(value) or math.isinf(value):
+        raise InputError(f"{name} must be {_WORDING[int if whole else float]} that is {rule.wording}, not {value!r}")
+
+
 def build(kind: type[T], table: Mapping[str, Any], prefix: str = "", **field_types: type) -> T:
     """Makes the dataclass `kind` from `table`. `field_types` replaces the annotations of the fields that it names."""
-    hints = get_type_hints(kind, include_extras=True) | field_types
-    names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
-    for key in table:
-        if key not in names:
-            raise InputError(f"unknown key '{prefix}{key}'; {_suggest(key, prefix, {n: hints[n] for n in names})}")
-    given: dict[str, Any] = {name: {} for name in field_types} | dict(table)
-    return kind(**{key: _convert(hints[key], value, prefix + key) for key, value in given.items()})
+    field_types |= kind.field_types(table) if issubclass(kind, Settings) else {}
+    hints, values = _hints(kind) | field_types, {}
+    for key, value in ({name: {} for name in field_types} | dict(table)).items():
+        if key not in hints:
+            raise InputError(f"unknown key '{prefix}{key}'; {_suggest(key, prefix, hints)}")
+        nested = dataclasses.is_dataclass(hints[key]) and isinstance(value, Mapping)
+        values[key] = (
+            build(hints[key], value, f"{prefix}{key}.") if nested else checked(prefix + key, value, hints[key])
+        )
+    try:
+        return kind(**values)
+    except (TypeError, ValueError) as error:  # a key without a default, or a rule about several keys
+        raise InputError(f"in [{prefix[:-1]}], {error}" if prefix else str(error)) from None
 
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
@@ -103,6 +171,12 @@ def toml_value(value: Any) -> str:
     return json.dumps(NONE if value is None else value, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
+@functools.cache
+def _hints(kind: Any) -> dict[str, Any]:
+    hints = get_type_hints(kind, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+
+
 def _suggest(key: str, prefix: str, hints: Mapping[str, Any]) -> str:
     spellings = {name: name for name in hints}
     for section, hint in hints.items():
@@ -110,56 +184,39 @@ def _suggest(key: str, prefix: str, hints: Mapping[str, Any]) -> str:
             spellings = {field.name: f"{section}.{field.name}" for field in dataclasses.fields(hint)} | spellings
     if close := difflib.get_close_matches(key.lower(), spellings, n=1, cutoff=0.7):
         return f"did you mean '{prefix}{spellings[close[0]]}'?"
-    return f"the keys here are {', '.join(hints)}"
-
-
-def _convert(hint: Any, value: Any, key: str) -> Any:
-    if isinstance(hint, type) and dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
-        return build(hint, value, f"{key}.")
-    try:
-        return _read(hint, value)
-    except (ValueError, OverflowError):
-        shown = json.dumps(value, ensure_ascii=False, default=str)
-        raise InputError(f"'{key}' must be {_describe(hint)}, not {shown}") from None
+    return f"the keys here are {', '.join(hints)}" if hints else "this table has none"
 
 
 def _read(hint: Any, value: Any) -> Any:
     """Returns `value` as the type `hint`, or raises ValueError."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Annotated:
-        number = _read(arguments[0], value)
-        if arguments[1].holds(number):
-            return number
-    elif origin is Literal:
-        for choice in arguments:
-            if str(choice).lower() == str(value).lower():
-                return choice
-    elif origin in (Union, types.UnionType):
-        # `str` takes anything, so it comes last.
-        for member in sorted(arguments, key=lambda member: member is str):
-            try:
+        value = _read(arguments[0], value)
+        if all(rule.holds(value) for rule in arguments[1:]):
+            return value
+    elif origin in (Union, UnionType):
+        for member in sorted(arguments, key=lambda member: member is str):  # any word is text, so that comes last
+            with contextlib.suppress(ValueError):
                 return _read(member, value)
-            except ValueError:
-                continue
     elif origin is tuple:
         items = _split_list(value) if isinstance(value, Typed) else value
-        if isinstance(items, list | tuple):
+        if isinstance(items, Collection) and not isinstance(items, str | Mapping):
             kinds = [arguments[0]] * len(items) if arguments[-1] is Ellipsis else arguments
             return tuple(_read(kind, item) for kind, item in zip(kinds, items, strict=True))
-    elif hint is types.NoneType:
-        if value is None or str(value).lower() == NONE:
-            return None
-    elif hint is bool:
-        if isinstance(value, bool | Typed) and str(value).lower() in ("true", "false"):
-            return str(value).lower() == "true"
-    elif hint is int:
-        if (type(value) is int or isinstance(value, Typed)) and abs(int(value)) < 2**63:
-            return int(value)
-    elif hint is float:
-        if (type(value) in (int, float) or isinstance(value, Typed)) and math.isfinite(float(value)):
-            return float(value)
-    elif hint is str and (isinstance(value, str) or type(value) is int):  # subjects are often numbers
-        return str(value)
+    elif origin is Literal or hint in (bool, NoneType):
+        for choice in arguments or ((True, False) if hint is bool else (None,)):
+            if str(choice).lower() == str(value).lower():
+                return choice
+    elif hint in (int, float):
+        if isinstance(value, Real | Typed) and not isinstance(value, bool):
+            number = hint(value)
+            if math.isfinite(number) if hint is float else abs(number) < 2**63 and float(number) == float(value):
+                return number
+    elif hint is str:
+        if isinstance(value, str | os.PathLike) or type(value) is int:  # subjects are often numbers
+            return str(value)
+    elif hint is Any or isinstance(value, origin or hint):
+        return value
     raise ValueError
 
 
@@ -171,12 +228,12 @@ def _split_list(text: str) -> list[Typed]:
 def _describe(hint: Any) -> str:
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Annotated:
-        return f"{_describe(arguments[0])} that is {arguments[1].wording}"
+        return f"{_describe(arguments[0])} that is {' and '.join(rule.wording for rule in arguments[1:])}"
     if origin is Literal:
         return "one of " + ", ".join(map(toml_value, arguments))
-    if origin in (Union, types.UnionType):
-        return " or ".join(map(_describe, arguments))
+    if origin in (Union, UnionType):
+        return " or ".join(dict.fromkeys(map(_describe, arguments)))
     if origin is tuple:
         length = "" if arguments[-1] is Ellipsis else f" of {len(arguments)} items"
-        return f"a list{length}, each item {_describe(arguments[0])}"
-    return f'"{NONE}"' if hint is types.NoneType else _WORDING.get(hint, "a table of keys")
+        return f"a list{length} (each {_describe(arguments[0])})"
+    return _WORDING.get(hint, "a table of keys")

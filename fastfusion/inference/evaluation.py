@@ -8,7 +8,6 @@ from typing import Any, Literal
 import numpy as np
 
 from fastfusion.data import Dataset
-from fastfusion.data.core.options import check_choice
 from fastfusion.errors import InputError
 from fastfusion.inference import metrics
 from fastfusion.inference.classifier import Classifier, Ensemble
@@ -17,6 +16,7 @@ from fastfusion.runs.selection import load_data, with_data_path
 from fastfusion.runs.split_record import SplitRecord, among, copies_of_seen_clips, fingerprint
 from fastfusion.runtime.distributed import World, join_world
 from fastfusion.runtime.hardware import Precision, choose_dtype
+from fastfusion.settings import check_choice
 from fastfusion.tasks.base import Feed, Inputs
 
 Split = Literal["test", "validation"]

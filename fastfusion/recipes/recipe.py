@@ -22,6 +22,7 @@ MAX_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class DataSettings(LoadOptions):
+    layout: str | None = None  # a name or a file, which can be written back as TOML
     path: str | None = None
     synthetic: bool = False
     test_subjects: tuple[str, ...] = ()

@@ -6,8 +6,8 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from fastfusion.data.core.options import check_choice
 from fastfusion.errors import InputError
+from fastfusion.settings import check_choice
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 

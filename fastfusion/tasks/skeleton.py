@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from fastfusion.data import Clips, Sampling, SkeletonSampler
-from fastfusion.data.core.options import check_range
 from fastfusion.errors import InputError
 from fastfusion.layouts import Layout
 from fastfusion.models import round_up_bodies
 from fastfusion.models.maformer import SEGMENT_FRAMES, MAFormer
 from fastfusion.nn import ConvNormAct
 from fastfusion.recipes.recipe import Recipe
-from fastfusion.settings import Count, NonNegative
+from fastfusion.settings import Count, NonNegative, check_range
 from fastfusion.tasks.base import Draw, Feed, Inputs, Task
 from fastfusion.tasks.skeleton_steps import cleaning_steps, sampling_steps
 

@@ -55,7 +55,7 @@ def test_clips_in_host_memory_train_alike(clips, tmp_path, monkeypatch):
     settings = (*ON_GPU, "precision=float32", "optimizer.lr=0.01")
     resident = train(tmp_path / "resident", clips, *settings)
     monkeypatch.setattr(
-        maformer,
+        skeleton,
         "SkeletonSampler",
         lambda *a, device, resident: data.SkeletonSampler(*a, device=device, resident=False),
     )

@@ -1,15 +1,15 @@
 """Everything that decides how a raw recording becomes a stored clip. A run keeps it, so prediction repeats it."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from fastfusion.layouts import Layout
+from fastfusion.settings import Settings
 
 
 @dataclass(frozen=True)
-class ClipFormat:
+class ClipFormat(Settings):
     """
     Attributes:
         layout: None without skeletons.
@@ -52,18 +52,8 @@ class ClipFormat:
 
     def to_dict(self) -> dict[str, Any]:
         """Fit for JSON."""
-        return dataclasses.asdict(self) | {
-            "layout": self.layout and self.layout.to_dict(),
-            "image_size": self.image_size and list(self.image_size),
-            "sensors": list(self.sensors),
-        }
+        return vars(self) | {"layout": self.layout and self.layout.to_dict()}
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "ClipFormat":
-        plain = cls(**fields)
-        return dataclasses.replace(
-            plain,
-            layout=Layout.from_dict(fields["layout"]) if plain.layout else None,
-            image_size=plain.image_size and tuple(plain.image_size),
-            sensors=tuple(plain.sensors),
-        )
+        return cls(**{**fields, "layout": fields.get("layout") and Layout.from_dict(fields["layout"])})

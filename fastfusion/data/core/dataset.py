@@ -7,9 +7,10 @@ import numpy as np
 
 from fastfusion.data import splits
 from fastfusion.data.core.clip_format import ClipFormat
-from fastfusion.data.core.options import MODALITIES, check_choice
+from fastfusion.data.core.options import MODALITIES
 from fastfusion.data.core.sources import Video
 from fastfusion.data.core.store import ClipStore
+from fastfusion.settings import check_choice
 
 
 @dataclass(frozen=True, eq=False, repr=False)

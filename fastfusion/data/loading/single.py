@@ -17,12 +17,13 @@ from fastfusion.data.core.catalogue import Catalogue, Entry
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.dataset import Clips
 from fastfusion.data.core.limits import MAX_PERSONS, check_shape
-from fastfusion.data.core.options import MODALITIES, LoadOptions, check_choice
+from fastfusion.data.core.options import MODALITIES, LoadOptions
 from fastfusion.data.core.recording import RawClip, Recording, inertial_recording, user_array
 from fastfusion.data.core.sources import Source, Video
 from fastfusion.data.formats.registry import FileReader
 from fastfusion.data.loading.assembly import ClipsBuilder
 from fastfusion.errors import InputError
+from fastfusion.settings import check_choice
 
 File = str | os.PathLike[str]
 Part = File | Sequence[File] | np.ndarray | Video

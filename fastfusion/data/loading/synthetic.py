@@ -11,10 +11,11 @@ import numpy as np
 from fastfusion.data.core.catalogue import Catalogue, Entry
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.dataset import Dataset
-from fastfusion.data.core.options import LoadOptions, check_range
+from fastfusion.data.core.options import LoadOptions
 from fastfusion.data.core.recording import RawClip, inertial_recording, skeleton_recording
 from fastfusion.data.loading.assembly import assemble
 from fastfusion.layouts import KINECT20
+from fastfusion.settings import check_range
 
 _FRAME_RATE, _SENSOR_RATE, _GRAVITY = 30, 50, 9.81
 _SENSOR_COLUMNS = "acc_x,acc_y,acc_z,gyro_x,gyro_y,gyro_z"

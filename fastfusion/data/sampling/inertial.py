@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fastfusion.data import _native
 from fastfusion.data.core.dataset import Clips
-from fastfusion.data.core.options import check_range
 from fastfusion.data.sampling.native import Device, Indices, Key, PlacedStore
 from fastfusion.errors import InputError
+from fastfusion.settings import check_range
 
 
 class InertialSampler:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fastfusion.data import _native
 from fastfusion.data.core.limits import MAX_FRAMES
-from fastfusion.data.core.options import check_range
 from fastfusion.data.core.store import ClipStore
+from fastfusion.settings import check_range
 
 Indices = Sequence[int] | np.ndarray | Tensor
 Key = Sequence[int] | Tensor | None
