@@ -4,7 +4,9 @@ Only an installed package can name code to import. A recipe or a run's files giv
 """
 
 import functools
+import sys
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from fastfusion.errors import InputError
@@ -35,6 +37,13 @@ def load(entry: metadata.EntryPoint, expected: Any = object) -> Any:
     if not isinstance(loaded, expected):
         raise InputError(f"{describe(entry)} must be a {expected.__name__}, not a {type(loaded).__name__}")
     return loaded
+
+
+def code_of(entry: metadata.EntryPoint) -> list[Path]:
+    """The folders of the package, or the lone module, that an entry point lies in."""
+    load(entry)
+    top = sys.modules[entry.module.partition(".")[0]]
+    return [path for path in map(Path, getattr(top, "__path__", [top.__file__])) if path.exists()]
 
 
 def describe(entry: metadata.EntryPoint) -> str:

@@ -7,14 +7,18 @@ from typing import TYPE_CHECKING, Any
 if not find_spec("fastfusion.data._native"):
     raise ImportError("fastfusion's extension is not built for this Python: run `python setup.py build_ext --inplace`")
 
+from fastfusion.data.core.catalogue import Catalogue, Entry
 from fastfusion.data.core.clip_format import ClipFormat
-from fastfusion.data.core.dataset import Clips, Dataset
 from fastfusion.data.core.options import MODALITIES, LoadOptions
-from fastfusion.data.core.recording import NoBodyError
+from fastfusion.data.core.recording import NoBodyError, RawClip, Recording
 from fastfusion.data.core.sources import Source, Video
 from fastfusion.data.core.store import ClipStore
-from fastfusion.data.datasets.detect import modality_of
+from fastfusion.data.datasets.kind import DatasetKind, Place
+from fastfusion.data.formats.format import FileFormat, Hints
+from fastfusion.data.formats.registry import modality_of
+from fastfusion.data.formats.signals import Signal
 from fastfusion.data.loading.cache import cache_folder
+from fastfusion.data.loading.dataset import Clips, Dataset
 from fastfusion.data.loading.load import load
 from fastfusion.data.loading.single import read_clips, read_recording, read_skeleton
 from fastfusion.data.loading.synthetic import synthetic, write_synthetic
@@ -29,16 +33,25 @@ if TYPE_CHECKING:
 __all__ = [
     "MODALITIES",
     "STREAMS",
+    "Catalogue",
     "ClipFormat",
     "ClipStore",
     "Clips",
     "Dataset",
+    "DatasetKind",
+    "Entry",
+    "FileFormat",
+    "Hints",
     "InertialSampler",
     "LoadOptions",
     "MultimodalSampler",
     "MultimodalSampling",
     "NoBodyError",
+    "Place",
+    "RawClip",
+    "Recording",
     "Sampling",
+    "Signal",
     "SkeletonSampler",
     "Source",
     "Video",

@@ -1,8 +1,15 @@
-"""Holding clips out without leaking: whole subjects where they are known, and always whole recordings."""
+"""Keeping the splits apart: holding out whole subjects and recordings, and finding copies by their contents."""
 
+import hashlib
 from collections.abc import Hashable, Iterable
 
 import numpy as np
+
+from fastfusion.data.core.recording import RawClip, Recording
+from fastfusion.data.core.sources import Video
+from fastfusion.files import blaming
+
+_VIDEO_BYTES = 64 << 10
 
 
 def hold_out(
@@ -82,3 +89,36 @@ def _choose(
             if stratified and wanted.max() <= 0:
                 break
     return held
+
+
+def find_copies(digests: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """For each clip's `digests` [N,3], a row of `known` that holds one of them, or −1."""
+    rows = {digest: row for row, own in enumerate(np.c_[known].tolist()) for digest in own if digest}
+    return np.array([next((rows[digest] for digest in own if digest in rows), -1) for own in digests.tolist()], int)
+
+
+def digests_of(clip: RawClip) -> tuple[int, int, int]:
+    """For the skeleton, the inertial data and the video; 0 where the clip lacks one.
+
+    Runs record these, so their definition must not change.
+    """
+    return (
+        _hash(_without_padding(clip.skeleton).data) if clip.skeleton else 0,
+        _hash(np.ascontiguousarray(clip.inertial.values).data) if clip.inertial else 0,
+        _hash(_video_key(clip.rgb)) if clip.rgb else 0,
+    )
+
+
+def _hash(content: bytes | memoryview) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+
+
+def _without_padding(recording: Recording) -> np.ndarray:
+    filled: np.ndarray = np.any(np.abs(recording.values).reshape(*recording.values.shape[:2], -1) > 0, -1)
+    frames = np.flatnonzero(filled.any(0)).max(initial=-1) + 1
+    return np.ascontiguousarray(recording.values[filled.any(1), :frames])
+
+
+def _video_key(video: Video) -> bytes:
+    with blaming(video.source), video.source.open() as file:
+        return f"{video.source.size()} {video.start:.6f} {video.end:.6f}".encode() + file.read(_VIDEO_BYTES)

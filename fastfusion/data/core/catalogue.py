@@ -1,13 +1,12 @@
 """What a dataset's reader returns: a list of clips that have not been read yet."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.recording import RawClip
-from fastfusion.data.core.sources import Source
 from fastfusion.errors import InputError
 
 
@@ -60,11 +59,7 @@ def natural_order(text: str) -> list[str | int]:
     return [int(piece) if place % 2 else piece for place, piece in enumerate(re.split(r"([0-9]{1,18})", text))]
 
 
-def matching(sources: Iterable[Source], pattern: re.Pattern[str]) -> list[tuple[re.Match[str], Source]]:
-    return [(match, source) for source in sources if (match := pattern.fullmatch(source.name))]
-
-
-def choose_split(origin: object, asked: str | None, names: Collection[str]) -> str:
+def choose_split(origin: object, asked: str | None, names: Collection[str] = ()) -> str:
     """The split that was asked for, or the first."""
     if asked is not None and asked not in names:
         offered = f"it has {', '.join(names)}" if names else "it has no named splits"

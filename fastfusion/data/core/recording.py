@@ -89,9 +89,3 @@ def user_array(origin: str, array: np.ndarray) -> Recording:
             f"{origin}: {list(array.shape)} looks like [frames, persons, ...]; persons must come first: swapaxes(0, 1)"
         )
     return skeleton_recording(origin, array)
-
-
-def inertial_recording(origin: str, array: np.ndarray) -> Recording:
-    if array.ndim != 2 or not array.size:
-        raise InputError(f"{origin}: inertial data is [samples, channels], not {list(array.shape)}")
-    return Recording(origin, as_float32(origin, array[None, :, None]))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import io
 import os
 import tarfile
@@ -12,12 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from fastfusion.data.core.limits import MAX_TAR_BYTES, check_size
+from fastfusion.data.core.limits import MAX_FILE_BYTES, MAX_TAR_BYTES, check_size
 from fastfusion.errors import InputError
 from fastfusion.files import blaming
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
-VIDEO_SUFFIXES = (".avi", ".mp4", ".mov", ".mkv", ".webm", ".m4v")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +37,10 @@ class Source:
     @property
     def folder(self) -> str:
         return str(self).rpartition("/")[0]
+
+    @property
+    def folder_name(self) -> str:
+        return self.folder.rpartition("/")[2]
 
     @property
     def stem(self) -> str:
@@ -61,12 +65,12 @@ class Source:
         file.close()
         return size
 
-    def read_bytes(self) -> bytes:
+    def read_bytes(self, most: int = MAX_FILE_BYTES) -> bytes:
         with blaming(self):
             file, size = self._opened()
             with file:
                 check_size(self, size)
-                return file.read(size)
+                return file.read(min(size, most))
 
     @contextlib.contextmanager
     def as_file(self) -> Iterator[Path]:
@@ -107,6 +111,12 @@ def stamp(path: str | Path) -> str:
         return "absent"
     # The change time catches a file that was replaced with its size and modification time kept.
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def code_hash(paths: Iterable[Path]) -> str:
+    """Of these files and the Python files in these folders. A cache keyed by it never holds what older code made."""
+    files = [file for path in paths for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def is_archive(name: str) -> bool:

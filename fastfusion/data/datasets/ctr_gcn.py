@@ -1,6 +1,5 @@
 """CTR-GCN's .npz files, streamed a clip at a time so that the padded arrays are never in memory."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Collection
@@ -14,6 +13,7 @@ from fastfusion.data.core.limits import check_shape
 from fastfusion.data.core.recording import RawClip, skeleton_recording
 from fastfusion.data.core.sources import Source, members
 from fastfusion.data.datasets import ntu
+from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.data.formats import npy
 from fastfusion.errors import InputError
 
@@ -54,16 +54,17 @@ def _check_split(path: Path, split: str) -> None:
         raise InputError(f"{path}: its name says that it holds another split than {split}")
 
 
-def catalogue(path: Path, split: str | None, open_files: contextlib.ExitStack) -> Catalogue:
-    if split is not None:
-        _check_split(path, split)
+def _catalogue(place: Place, packed: Source) -> Catalogue:
+    path = packed.path
+    if place.split is not None:
+        _check_split(path, place.split)
     arrays = {source.stem: source for source in members([path])}
     if lacking := [name for name in ("x_train", "y_train", "x_test", "y_test") if name not in arrays]:
         raise InputError(f"{path}: has no {', '.join(lacking)}, so it is not a CTR-GCN file")
     entries = []
     for side in ("train", "test"):
         source, labels = arrays[f"x_{side}"], _labels(arrays[f"y_{side}"])
-        file = open_files.enter_context(source.open())
+        file = place.open_files.enter_context(source.open())
         header = npy.read_header(source, file)
         if len(header.shape) != 3 or header.shape[::2] != (len(labels), 150) or header.fortran_order:
             raise InputError(
@@ -76,3 +77,6 @@ def catalogue(path: Path, split: str | None, open_files: contextlib.ExitStack) -
             entries.append(Entry(f"{side}_{row}", f"A{label + 1:03}", ("skeleton",), read, split=side))
     rule = f"{path.name} holds one split, x_train and x_test, and that is used."
     return Catalogue("npz", entries, split_rule=rule, format=ntu.FORMAT, skips_empty=True)
+
+
+KIND = DatasetKind("a CTR-GCN .npz", lambda place: place.packed_file(".npz"), _catalogue)

@@ -13,14 +13,16 @@ from pathlib import Path
 
 import numpy as np
 
-from fastfusion.data.core.catalogue import Catalogue, Entry
+from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split
 from fastfusion.data.core.recording import RawClip
 from fastfusion.data.core.sources import Source
+from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.data.datasets.sides import describe_sides, side_named
 from fastfusion.data.datasets.spans import Span
-from fastfusion.data.formats.registry import FileReader, modality_by_contents, modality_by_name
-from fastfusion.data.formats.tables.sensor_table import SENSOR_WORD, sensor_rank
-from fastfusion.data.formats.tables.table import Table, read_table, words
+from fastfusion.data.formats.names import SENSOR_WORD, sensor_rank, words
+from fastfusion.data.formats.registry import FileReader
+from fastfusion.data.formats.tables.flat_rows import NARROWEST_SKELETON
+from fastfusion.data.formats.tables.table import SUFFIXES, Table, read_table
 from fastfusion.data.splits import linked
 from fastfusion.errors import InputError
 
@@ -50,18 +52,42 @@ def _roles(header: Iterable[str]) -> dict[str, list[int]]:
     return dict(roles)
 
 
-def is_manifest(source: Source) -> bool:
-    if source.stem.lower() == "manifest":
-        return True
+def _has_manifest_columns(source: Source) -> bool:
     with contextlib.suppress(InputError):
-        roles = _roles(read_table(source).header or ())
-        return "label" in roles and any(role in roles for role in _FILE_COLUMNS) and len(roles.get("", ())) < 24
+        return _names_files(read_table(source, head_only=True))
     return False
 
 
+def _names_files(head: Table) -> bool:
+    roles = _roles(head.header or ())
+    narrow = len(roles.get("", ())) < NARROWEST_SKELETON
+    return "label" in roles and any(role in roles for role in _FILE_COLUMNS) and narrow
+
+
+def _find_among(place: Place, files: Mapping[str, Source], depth: int) -> Source | None:
+    tables = [source for name, source in files.items() if name.count("/") <= depth and source.suffix in SUFFIXES]
+    called_so = [source for source in tables if source.stem.lower() == "manifest"]
+    return place.only("manifests", called_so or list(filter(_has_manifest_columns, tables)))
+
+
+def _find(place: Place) -> Source | None:
+    if not (source := place.file) or source.suffix not in SUFFIXES:
+        return _find_among(place, place.loose, depth=0)
+    if source.stem.lower() == "manifest":
+        return source
+    # A list of files whose columns have other names is taken too, so that the error says what they must be.
+    head = read_table(source, head_only=True)
+    has_paths = any(re.search(r"\.[a-z]{2}[a-z0-9]+$", cell.strip(), re.IGNORECASE) for cell in head.rows[-1])
+    return source if _names_files(head) or (has_paths and head.width <= NARROWEST_SKELETON) else None
+
+
 class _Manifest:
-    def __init__(self, source: Source, table: Table, archived: Collection[Source]) -> None:
-        self.source, self.table, self.archived = source, table, archived
+    def __init__(self, source: Source, reader: FileReader, archived: Collection[Source]) -> None:
+        self.source, self.archived = source, archived
+        self.table = table = read_table(source)
+        self._modality = functools.cache(
+            lambda file: reader.modality_by_name(file, file.stem) or reader.modality_by_contents(file) or "skeleton"
+        )
         self.header = table.header or []
         self.roles = _roles(self.header)
         if "label" not in self.roles or not any(role in self.roles for role in _FILE_COLUMNS):
@@ -128,11 +154,6 @@ class _Manifest:
         unit = name and ("frames" if name.startswith("frame") else "seconds")
         return Span(f"{self.source}, line {self.table.lines[row]}", start, end, unit)
 
-    @staticmethod
-    @functools.lru_cache(maxsize=8)
-    def _modality(source: Source) -> str:
-        return modality_by_name(source, source.stem) or modality_by_contents(source) or "skeleton"
-
     def _locate(self, text: str) -> Source:
         """Relative to the manifest. Windows writes backslashes, and macOS decomposes accents."""
         spellings = [text, *(unicodedata.normalize(form, text.replace("\\", "/")) for form in ("NFC", "NFD"))]
@@ -158,8 +179,9 @@ def _read(
     return RawClip(**{modality: getattr(clip, modality) for modality in modalities})
 
 
-def catalogue(source: Source, reader: FileReader, archived: Collection[Source] = ()) -> Catalogue:
-    manifest = _Manifest(source, read_table(source), archived)
+def _catalogue(place: Place, source: Source) -> Catalogue:
+    choose_split(place.path, place.split)
+    manifest = _Manifest(source, place.reader, set(place.archived) if source.member else ())
     rows = range(len(manifest.table.rows))
     files, spans = [manifest.files(row) for row in rows], [manifest.span(row) for row in rows]
     labels, subjects, sides, recordings = (
@@ -168,7 +190,7 @@ def catalogue(source: Source, reader: FileReader, archived: Collection[Source] =
 
     @functools.lru_cache(maxsize=2)
     def read_whole(files: Files, modalities: tuple[str, ...]) -> RawClip:
-        return reader.clip(dict(files), modalities)
+        return place.reader.clip(dict(files), modalities)
 
     rows_of_files: dict[Files, list[int]] = defaultdict(list)
     for row in rows:
@@ -196,7 +218,23 @@ def catalogue(source: Source, reader: FileReader, archived: Collection[Source] =
     ignored = [manifest.header[column] for column in manifest.roles.get("", ()) if manifest.header[column]]
     paths = {file.path for shared in rows_of_files for _, sources in shared for file in sources}
     notes = [f"The manifest's columns {', '.join(ignored)} were ignored."] if ignored else []
+    if not (place.file or source.member):
+        notes.insert(0, _against_folders(place, source, entries, paths))
     return Catalogue("clips", entries, split_rule=rule, dependencies=sorted(paths), notes=notes)
+
+
+def _against_folders(place: Place, source: Source, entries: list[Entry], listed: set[Path]) -> str:
+    """A note on a manifest that was found in a folder. It may be a table of predictions instead, which is refused."""
+    unlisted = len({clip.path for clip in place.clips_in_folders} - listed)
+    labels_are_folders = {entry.label for entry in entries} <= {clip.folder_name for clip in place.clips_in_folders}
+    disagrees = unlisted or any(entry.label not in entry.name.split("/") for entry in entries)
+    if source.stem.lower() != "manifest" and labels_are_folders and disagrees:
+        raise InputError(
+            f"{place.path}: has class folders, and {source.name}, which disagrees with them. "
+            "Give that file's path to use it as the manifest, or move it away"
+        )
+    left_out = f"; it does not list {unlisted:,} other files" if unlisted else ""
+    return f"The clips are those in {source.name}{left_out}."
 
 
 def _ties(files: list[Files], spans: list[Span | None], recordings: list[str | None]) -> list[list[Hashable]]:
@@ -230,3 +268,9 @@ def _check_recordings(source: Source, entries: list[Entry]) -> None:
                 f"{source}: {other.name} is in {other.split} and {entry.name} in {entry.split}, but they are from one "
                 "recording, which would leak. Spans that do not overlap can be set apart by a recording column"
             )
+
+
+KIND = DatasetKind("a manifest CSV", _find, _catalogue)
+IN_ARCHIVE = DatasetKind(
+    KIND.name, lambda place: place.tree is not place.loose and _find_among(place, place.tree, depth=1), _catalogue
+)

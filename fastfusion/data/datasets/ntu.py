@@ -2,15 +2,14 @@
 
 import functools
 import re
-from collections.abc import Collection
+from collections import defaultdict
 from pathlib import Path
 
-from fastfusion.data import _native
-from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split, matching
+from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split
 from fastfusion.data.core.clip_format import ClipFormat
-from fastfusion.data.core.limits import MAX_FRAMES
-from fastfusion.data.core.recording import RawClip, Recording
-from fastfusion.data.core.sources import Source, Video, blaming
+from fastfusion.data.core.sources import Source
+from fastfusion.data.datasets.benchmark import Benchmark
+from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.errors import InputError
 from fastfusion.layouts import NTU25
 
@@ -39,27 +38,14 @@ _RULES = {
 }
 
 
-def read_skeleton(source: Source) -> Recording:
-    """The one or two actors of a file."""
-    with blaming(source, ValueError):
-        return Recording(str(source), _native.parse_ntu(source.read_bytes(), MAX_FRAMES), "xyz")
-
-
 def provenance(name: str) -> tuple[str, str] | None:
     """The subject and the recording of a clip whose name starts as this benchmark's do. Three cameras saw each."""
     return (str(int(name[9:12])), (name[:4] + name[8:20]).upper()) if NAME.match(name) else None
 
 
-def lists_beside(path: Path) -> list[Path]:
+def _lists_beside(path: Path) -> list[Path]:
     """The authors' lists of unusable clips, in the folder that holds the data."""
     return sorted(file for file in path.parent.glob("*.[tT][xX][tT]") if _MISSING_LIST.fullmatch(file.name))
-
-
-def _read(skeleton: Source | None, video: Source | None, modalities: Collection[str]) -> RawClip:
-    return RawClip(
-        skeleton=read_skeleton(skeleton) if skeleton and "skeleton" in modalities else None,
-        rgb=Video(video) if video and "rgb" in modalities else None,
-    )
 
 
 def benchmark_named(origin: object, split: str | None, has_120: bool) -> str:
@@ -68,18 +54,17 @@ def benchmark_named(origin: object, split: str | None, has_120: bool) -> str:
     return short.get(chosen, chosen)
 
 
-def catalogue(origin: Path, sources: list[Source], split: str | None) -> Catalogue:
-    skeletons: dict[str, Source] = {}
-    videos: dict[str, Source] = {}
+def _list_clips(place: Place, sources: list[Source]) -> Catalogue:
+    origin, clips = place.path, defaultdict[str, dict[str, tuple[Source]]](dict)
     for source in sources:
-        if match := PATTERN.fullmatch(source.name):
-            (skeletons if match[4].lower() == ".skeleton" else videos).setdefault(match[0][:20].upper(), source)
-    names = sorted(skeletons.keys() | videos.keys())
-    benchmark = benchmark_named(origin, split, has_120=int(names[-1][1:4]) > LAST_SETUP_OF_60)
+        clips[source.name[:20].upper()].setdefault("skeleton" if source.suffix == ".skeleton" else "rgb", (source,))
+    names = sorted(clips)
+    benchmark = benchmark_named(origin, place.split, has_120=int(names[-1][1:4]) > LAST_SETUP_OF_60)
     halves = {int(name[1:4]) > LAST_SETUP_OF_60 for name in names}
     size, protocol = benchmark.removeprefix("ntu").split("-")
 
-    lists = [source for _, source in matching(sources, _MISSING_LIST)] + list(map(Source, lists_beside(origin)))
+    lists = [source for source in place.sources if _MISSING_LIST.fullmatch(source.name)]
+    lists += map(Source, _lists_beside(origin))
     unusable = {match[0] for source in lists for match in NAME.finditer(source.read_bytes().decode("latin-1"))}
     entries = []
     for name in names:
@@ -88,18 +73,8 @@ def catalogue(origin: Path, sources: list[Source], split: str | None) -> Catalog
             continue
         trains = {"xsub": performer in _TRAINING_PERFORMERS, "xview": camera != 1, "xset": setup % 2 == 0}[protocol]
         subject, recording = provenance(name) or (None, None)
-        skeleton, video = skeletons.get(name), videos.get(name)
-        entries.append(
-            Entry(
-                name,
-                name[16:],
-                ("skeleton",) * bool(skeleton) + ("rgb",) * bool(video),
-                functools.partial(_read, skeleton, video),
-                subject,
-                recording,
-                split="train" if trains else "test",
-            )
-        )
+        read, side = functools.partial(place.reader.clip, clips[name]), "train" if trains else "test"
+        entries.append(Entry(name, name[16:], clips[name].keys(), read, subject, recording, side))
     if not entries:
         raise InputError(f"{origin}: has no clips of {benchmark}; NTU RGB+D 60 is setups 1 to {LAST_SETUP_OF_60}")
     if lists:
@@ -117,3 +92,7 @@ def catalogue(origin: Path, sources: list[Source], split: str | None) -> Catalog
         notes=[note]
         + ["NTU RGB+D 120 needs both zip files, and only one is here."] * (size == "120" and len(halves) < 2),
     )
+
+
+_BENCHMARK = Benchmark(PATTERN, "ntu|skeleton|rgb|video|sample", _list_clips, provenance)
+KIND = DatasetKind("NTU RGB+D", _BENCHMARK.find, _BENCHMARK.catalogue, provenance, _lists_beside)

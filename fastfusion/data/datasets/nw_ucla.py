@@ -1,17 +1,13 @@
 """Northwestern-UCLA (Wang et al., CVPR 2014), in the JSON form that skeleton papers use."""
 
 import functools
-import json
 import re
-from collections.abc import Collection
 
-import numpy as np
-
-from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split, matching
+from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split
 from fastfusion.data.core.clip_format import ClipFormat
-from fastfusion.data.core.recording import RawClip, Recording, skeleton_recording
-from fastfusion.data.core.sources import Source, blaming
-from fastfusion.errors import InputError
+from fastfusion.data.core.sources import Source
+from fastfusion.data.datasets.benchmark import Benchmark
+from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.layouts import KINECT20
 
 _ACTIONS = {
@@ -33,31 +29,22 @@ _SPLITS = {
 PATTERN = re.compile(rf"a({'|'.join(_ACTIONS)})_s[0-9]{{2}}_e[0-9]{{2}}_v0([123])\.json", re.IGNORECASE)
 
 
-def read_skeleton(source: Source) -> Recording:
-    with blaming(source, ValueError, TypeError, OverflowError, what="not a readable NW-UCLA clip"):
-        clip = json.loads(source.read_bytes())
-        if not isinstance(clip, dict) or "skeletons" not in clip:
-            raise InputError(f"{source}: a JSON clip needs the key 'skeletons', with [frames, joints, 3] values")
-        return skeleton_recording(str(source), np.array(clip["skeletons"], np.float64))
-
-
 def provenance(name: str) -> tuple[str, str] | None:
     """The subject and the recording of a clip whose name starts as this benchmark's do. Three cameras saw each."""
     match = re.match(r"(a[0-9]{2}_s([0-9]{2})_e[0-9]{2})_v0", name.lower())
     return (str(int(match[2])), match[1]) if match else None
 
 
-def _read(source: Source, _modalities: Collection[str]) -> RawClip:
-    return RawClip(read_skeleton(source))
-
-
-def catalogue(origin: object, sources: list[Source], split: str | None) -> Catalogue:
-    sides, rule = _SPLITS[choose_split(origin, split, _SPLITS)]
-    clips = {source.stem.lower(): (match, source) for match, source in matching(reversed(sources), PATTERN)}
+def _list_clips(place: Place, sources: list[Source]) -> Catalogue:
+    sides, rule = _SPLITS[choose_split(place.path, place.split, _SPLITS)]
     entries = []
-    for name, (match, source) in sorted(clips.items()):
+    for name, source in sorted({source.stem.lower(): source for source in reversed(sources)}.items()):
         subject, recording = provenance(name) or (None, None)
-        read, side = functools.partial(_read, source), sides[int(match[2]) - 1]
-        entries.append(Entry(name, _ACTIONS[match[1]], ("skeleton",), read, subject, recording, side))
+        read, side = functools.partial(place.reader.clip, {"skeleton": [source]}), sides[int(name[-1]) - 1]
+        entries.append(Entry(name, _ACTIONS[name[1:3]], ("skeleton",), read, subject, recording, side))
     counts = None if "val" in sides else (1020, 464)
     return Catalogue("nw-ucla", entries, _ACTIONS.values(), rule, ClipFormat(KINECT20), expected_counts=counts)
+
+
+_BENCHMARK = Benchmark(PATTERN, "sqe|skeleton|sample", _list_clips, provenance)
+KIND = DatasetKind("NW-UCLA", _BENCHMARK.find, _BENCHMARK.catalogue, provenance)

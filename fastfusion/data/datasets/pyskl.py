@@ -11,7 +11,9 @@ import numpy as np
 
 from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split
 from fastfusion.data.core.recording import RawClip, skeleton_recording
+from fastfusion.data.core.sources import Source
 from fastfusion.data.datasets import ntu
+from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.data.formats import safe_pickle
 from fastfusion.data.formats.safe_pickle import unwrapped
 from fastfusion.errors import InputError
@@ -59,7 +61,8 @@ def _sides(path: Path, lists: Any, asked: str | None) -> tuple[dict[str, str], s
     return sides, rule
 
 
-def catalogue(path: Path, split: str | None) -> Catalogue:
+def _catalogue(place: Place, packed: Source) -> Catalogue:
+    path, split = packed.path, place.split
     content = safe_pickle.load(path)
     annotations = content.get("annotations") if isinstance(content, dict) else content
     if not isinstance(annotations, list) or not annotations or not all(isinstance(a, dict) for a in annotations):
@@ -70,7 +73,7 @@ def catalogue(path: Path, split: str | None) -> Catalogue:
     if isinstance(content, dict) and "split" in content:
         sides, rule = _sides(path, content["split"], split)
     else:
-        choose_split(path, split, ())
+        choose_split(path, split)
 
     entries, names = [], set()
     for number, annotation in enumerate(annotations):
@@ -107,3 +110,6 @@ def catalogue(path: Path, split: str | None) -> Catalogue:
     )
     clip_format = ntu.FORMAT if is_ntu_3d else None
     return Catalogue("pickle", entries, split_rule=rule, format=clip_format, persons=2, skips_empty=True, notes=notes)
+
+
+KIND = DatasetKind("a pyskl .pkl", lambda place: place.packed_file(".pkl", ".pickle"), _catalogue)

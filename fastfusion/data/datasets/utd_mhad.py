@@ -3,16 +3,12 @@
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection
 
-import numpy as np
-
-from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split, matching
+from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split
 from fastfusion.data.core.clip_format import ClipFormat
-from fastfusion.data.core.recording import RawClip, Recording, inertial_recording, skeleton_recording
-from fastfusion.data.core.sources import Source, Video
-from fastfusion.data.formats.matlab import read_variable
-from fastfusion.errors import InputError
+from fastfusion.data.core.sources import Source
+from fastfusion.data.datasets.benchmark import Benchmark
+from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.layouts import KINECT20
 
 PATTERN = re.compile(
@@ -32,18 +28,6 @@ _SPLITS = {
     "6-1-1": (("train",) * 6 + ("val", "test"), "Subjects 1 to 6 train, subject 7 validates and subject 8 tests."),
 }
 _MODALITIES = {"skeleton": "skeleton", "inertial": "inertial", "color": "rgb"}
-_KINECT20_ORDER = [3, 2, 1, 0, *range(4, 20)]  # the files run from the head down
-
-
-def read_skeleton(source: Source) -> Recording:
-    joints = np.atleast_3d(read_variable(source, "d_skel"))  # MATLAB drops a last axis of one frame
-    if joints.shape[:2] != (20, 3) or joints.ndim != 3:
-        raise InputError(f"{source}: d_skel must be [20, 3, frames], not {list(joints.shape)}")
-    return skeleton_recording(str(source), joints.transpose(2, 0, 1)[:, _KINECT20_ORDER], "xyz")
-
-
-def read_inertial(source: Source) -> Recording:
-    return inertial_recording(str(source), read_variable(source, "d_iner"))
 
 
 def provenance(name: str) -> tuple[str, str] | None:
@@ -52,34 +36,21 @@ def provenance(name: str) -> tuple[str, str] | None:
     return (match[1], match[0]) if match else None
 
 
-def _read(files: dict[str, Source], modalities: Collection[str]) -> RawClip:
-    return RawClip(
-        read_skeleton(files["skeleton"]) if "skeleton" in modalities else None,
-        read_inertial(files["inertial"]) if "inertial" in modalities else None,
-        Video(files["rgb"]) if "rgb" in modalities else None,
-    )
-
-
-def catalogue(origin: object, sources: list[Source], split: str | None) -> Catalogue:
-    sides, rule = _SPLITS[choose_split(origin, split, _SPLITS)]
-    found = [
-        (match, source, _MODALITIES[match[4].lower().partition(".")[0]]) for match, source in matching(sources, PATTERN)
-    ]
+def _list_clips(place: Place, sources: list[Source]) -> Catalogue:
+    sides, rule = _SPLITS[choose_split(place.path, place.split, _SPLITS)]
+    found = [(source, _MODALITIES[source.stem.lower().rpartition("_")[2]]) for source in sources]
     # Where a clip exists twice, as in an archive and its unpacked folder, the fuller collection supplies it.
-    sizes = Counter((source.folder, modality) for _, source, modality in found)
-    clips: dict[tuple[int, ...], dict[str, Source]] = defaultdict(dict)
-    for match, source, modality in sorted(found, key=lambda item: -sizes[item[1].folder, item[2]]):
-        clips[tuple(map(int, match.groups()[:3]))].setdefault(modality, source)
-    entries = [
-        Entry(
-            f"a{action}_s{subject}_t{trial}",
-            CLASSES[action - 1],
-            files.keys(),
-            functools.partial(_read, files),
-            subject=str(subject),
-            split=sides[subject - 1],
-        )
-        for (action, subject, trial), files in sorted(clips.items())
-    ]
+    sizes = Counter((source.folder, modality) for source, modality in found)
+    clips: dict[tuple[int, ...], dict[str, list[Source]]] = defaultdict(dict)
+    for source, modality in sorted(found, key=lambda item: -sizes[item[0].folder, item[1]]):
+        clips[tuple(map(int, re.findall("[0-9]+", source.stem)))].setdefault(modality, [source])
+    entries = []
+    for (action, subject, trial), files in sorted(clips.items()):
+        name, read = f"a{action}_s{subject}_t{trial}", functools.partial(place.reader.clip, files)
+        entries.append(Entry(name, CLASSES[action - 1], files.keys(), read, str(subject), split=sides[subject - 1]))
     sensors = 6 if any("inertial" in files for files in clips.values()) else 0
     return Catalogue("utd-mhad", entries, CLASSES, rule, ClipFormat(KINECT20, inertial_channels=sensors))
+
+
+_BENCHMARK = Benchmark(PATTERN, "skeleton|inertial|rgb|video|sample", _list_clips, provenance)
+KIND = DatasetKind("UTD-MHAD", _BENCHMARK.find, _BENCHMARK.catalogue, provenance)

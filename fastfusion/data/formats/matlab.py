@@ -10,8 +10,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from fastfusion.data.core.limits import MAX_FILE_BYTES, check_size
-from fastfusion.data.core.sources import Source, blaming
+from fastfusion.data.core.sources import Source
 from fastfusion.errors import InputError
+from fastfusion.files import blaming
 
 _HEADER_BYTES, _MATRIX, _COMPRESSED = 128, 14, 15
 _NUMERIC_CLASSES, _COMPLEX = range(6, 16), 0x800
@@ -43,7 +44,8 @@ def _matrices(source: Source, content: memoryview) -> Iterator[memoryview]:
             yield body
 
 
-def read_variable(source: Source, name: str) -> np.ndarray:
+def read_variable(source: Source, *names: str) -> np.ndarray:
+    """The first array that has one of these names."""
     content = memoryview(source.read_bytes())
     with blaming(source, ValueError, struct.error, what="not a readable MATLAB file"):
         if content[_HEADER_BYTES - 4 : _HEADER_BYTES] != b"\x00\x01IM":
@@ -53,6 +55,6 @@ def read_variable(source: Source, name: str) -> np.ndarray:
             (_, flags), (_, shape), (_, own_name), (kind, values) = (next(parts, (0, b"")) for _ in range(4))
             (attributes,) = struct.unpack_from("<I", flags)
             real = attributes & 0xFF in _NUMERIC_CLASSES and not attributes & _COMPLEX and kind in _TYPES
-            if own_name == name.encode() and real:
+            if own_name in map(str.encode, names) and real:
                 return np.frombuffer(values, _TYPES[kind]).reshape(np.frombuffer(shape, "<u4").tolist(), order="F")
-    raise InputError(f"{source}: has no array of real numbers named {name}")
+    raise InputError(f"{source}: has no array of real numbers named {' or '.join(names)}")

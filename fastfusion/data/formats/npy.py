@@ -9,8 +9,13 @@ from typing import IO
 import numpy as np
 
 from fastfusion.data.core.limits import check_size
-from fastfusion.data.core.sources import Source, blaming
+from fastfusion.data.core.recording import Recording, user_array
+from fastfusion.data.core.sources import Source
+from fastfusion.data.formats.format import FileFormat, Hints
+from fastfusion.data.formats.signals import Signal
+from fastfusion.data.formats.tables.flat_rows import NARROWEST_SKELETON, unflatten
 from fastfusion.errors import InputError
+from fastfusion.files import blaming
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,26 @@ def read_values(origin: object, file: IO[bytes], header: Header) -> np.ndarray:
         return np.frombuffer(content, header.dtype).reshape(header.shape, order="F" if header.fortran_order else "C")
 
 
-def read_array(source: Source) -> np.ndarray:
+def _read_array(source: Source) -> np.ndarray:
     file = io.BytesIO(source.read_bytes())
     return read_values(source, file, read_header(source, file))
+
+
+def _read_skeleton(source: Source, hints: Hints) -> Recording:
+    origin, array = str(source), _read_array(source)
+    return user_array(origin, unflatten(origin, array, hints.layout, hints.channels) if array.ndim == 2 else array)
+
+
+def _sniff_modality(source: Source) -> str:
+    with source.open() as file:
+        shape = read_header(source, file).shape
+    return "inertial" if len(shape) == 2 and shape[1] < NARROWEST_SKELETON else "skeleton"
+
+
+FORMAT = FileFormat(
+    (".npy",),
+    _read_skeleton,
+    lambda source: [Signal(str(source), _read_array(source))],
+    sniff_modality=_sniff_modality,
+    sniff_beats_name=True,
+)

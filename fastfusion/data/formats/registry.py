@@ -1,61 +1,45 @@
-"""One clip's files, in any supported format."""
+"""The table of file formats, and reading a clip's files through it."""
 
 import contextlib
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
+from fastfusion import plugins
 from fastfusion.data.core.clip_format import ClipFormat
-from fastfusion.data.core.recording import RawClip, Recording, inertial_recording, user_array
-from fastfusion.data.core.sources import VIDEO_SUFFIXES, Source, Video
-from fastfusion.data.datasets import ntu, nw_ucla, utd_mhad
-from fastfusion.data.formats import npy
-from fastfusion.data.formats.tables import table
-from fastfusion.data.formats.tables.columns import sort_columns
-from fastfusion.data.formats.tables.flat_rows import unflatten
-from fastfusion.data.formats.tables.pose_table import read_poses
-from fastfusion.data.formats.tables.sensor_table import SENSOR_WORD, Signal, combine, read_signals, sensor_rank
+from fastfusion.data.core.options import MODALITIES
+from fastfusion.data.core.recording import RawClip, Recording
+from fastfusion.data.core.sources import Source, Video
+from fastfusion.data.formats import npy, ntu_text, tables, ucla_json, utd_mat, video
+from fastfusion.data.formats.format import FileFormat, Hints
+from fastfusion.data.formats.names import MODALITY_WORDS, sensor_rank, words
+from fastfusion.data.formats.signals import combine
 from fastfusion.errors import InputError
-from fastfusion.layouts import Layout
+from fastfusion.files import blaming
 
-_BENCHMARK_READERS = {".skeleton": ntu.read_skeleton, ".mat": utd_mhad.read_skeleton, ".json": nw_ucla.read_skeleton}
-SUFFIXES = (".npy", *table.SUFFIXES, *_BENCHMARK_READERS, *VIDEO_SUFFIXES)
-MODALITY_WORDS = {
-    "skeleton": re.compile(r"skeletons?|poses?|keypoints|landmarks|joints", re.IGNORECASE),
-    "inertial": re.compile(rf"inertial|imu|sensors?|{SENSOR_WORD.pattern}", re.IGNORECASE),
-    "rgb": re.compile(r"rgb|colou?r|videos?", re.IGNORECASE),
-}
-_NARROWEST_SKELETON = 24  # columns
+ENTRY_POINTS = "fastfusion.formats"
+
+# A file has the first format that lists its suffix and recognises it. Plug-ins come before these.
+FORMATS = (npy.FORMAT, tables.FORMAT, ntu_text.FORMAT, utd_mat.FORMAT, ucla_json.FORMAT, video.FORMAT)
 
 
 @dataclass(frozen=True)
-class FileReader:
-    """Reads files with what the user has said about them, if anything."""
-
-    layout: Layout | None = None
-    channels: str | None = None
+class FileReader(Hints):
     inertial_rate: float = 50.0
 
     @classmethod
     def of(cls, clip_format: ClipFormat) -> "FileReader":
         return cls(clip_format.layout, clip_format.channels, clip_format.inertial_rate)
 
-    def skeleton(self, source: Source) -> Recording:
-        if source.suffix in _BENCHMARK_READERS:
-            return _BENCHMARK_READERS[source.suffix](source)
-        if source.suffix in table.SUFFIXES:
-            return read_poses(table.read_table(source), self.layout, self.channels)
-        if source.suffix != ".npy":
-            known = ", ".join((".npy", *table.SUFFIXES, *_BENCHMARK_READERS))
-            raise InputError(f"{source}: a skeleton file must be one of {known}")
-        array = npy.read_array(source)
-        if array.ndim == 2:
-            array = unflatten(str(source), array, self.layout, self.channels)
-        return user_array(str(source), array)
+    @cached_property
+    def formats(self) -> list[FileFormat]:
+        return [*(plugins.load(entry, FileFormat) for entry in plugins.installed(ENTRY_POINTS).values()), *FORMATS]
 
-    def inertial(self, sources: Sequence[Source]) -> Recording:
-        in_order = sorted(sources, key=lambda source: sensor_rank(source.stem))
-        return combine([signal for source in in_order for signal in _signals(source)], self.inertial_rate)
+    @cached_property
+    def suffixes(self) -> set[str]:
+        return {suffix for form in self.formats for suffix in form.suffixes}
 
     def clip(self, files: Mapping[str, Sequence[Source]], modalities: Collection[str]) -> RawClip:
         for modality in ("skeleton", "rgb"):
@@ -64,59 +48,54 @@ class FileReader:
         return RawClip(
             self.skeleton(files["skeleton"][0]) if "skeleton" in modalities else None,
             self.inertial(files["inertial"]) if "inertial" in modalities else None,
-            _video(files["rgb"][0]) if "rgb" in modalities else None,
+            self.video(files["rgb"][0]) if "rgb" in modalities else None,
         )
 
+    def skeleton(self, source: Source) -> Recording:
+        return self._read("skeleton", source, self)
 
-def _signals(source: Source) -> list[Signal]:
-    if source.suffix in table.SUFFIXES:
-        return read_signals(table.read_table(source), source.stem)
-    if source.suffix == ".mat":
-        recording = utd_mhad.read_inertial(source)
-    elif source.suffix == ".npy":
-        recording = inertial_recording(str(source), npy.read_array(source))
-    else:
-        raise InputError(f"{source}: an inertial file must be one of {', '.join(('.npy', '.mat', *table.SUFFIXES))}")
-    return [Signal(str(source), recording.values[0, :, 0])]
+    def inertial(self, sources: Sequence[Source]) -> Recording:
+        in_order = sorted(sources, key=lambda source: sensor_rank(source.stem))
+        return combine([signal for source in in_order for signal in self._read("inertial", source)], self.inertial_rate)
+
+    def video(self, source: Source) -> Video:
+        """A file that the user names as a video may have any suffix: the decoder goes by its contents."""
+        return self._read("rgb", source) if source.suffix in self.suffixes else video.locate(source)
+
+    def modality_by_name(self, source: Source, name: str) -> str | None:
+        """By the file's format if that holds only one, or else by the last word of `name` that tells."""
+        if (form := self._format(source)) is None:
+            return None
+        if len(held := [modality for modality in MODALITIES if getattr(form, f"read_{modality}")]) == 1:
+            return held[0]
+        for word in reversed(words(name)):
+            if MODALITY_WORDS["skeleton"].fullmatch(word):
+                return "skeleton"
+            if MODALITY_WORDS["inertial"].fullmatch(word):
+                doubtful = form.sniff_beats_name or word in ("sensor", "sensors", "mag")  # "sensor2" may be a camera
+                return (doubtful and self.modality_by_contents(source)) or "inertial"
+        return None
+
+    def modality_by_contents(self, source: Source) -> str | None:
+        """None if the format does not look, or the file cannot be read."""
+        with contextlib.suppress(InputError):
+            if (form := self._format(source)) and form.sniff_modality:
+                return form.sniff_modality(source)
+        return None
+
+    def _format(self, source: Source) -> FileFormat | None:
+        suffix = source.suffix
+        return next((form for form in self.formats if suffix in form.suffixes and form.recognises(source)), None)
+
+    def _read(self, modality: str, source: Source, *hints: Hints) -> Any:
+        if read := getattr(self._format(source), f"read_{modality}", None):
+            with blaming(source, ValueError):
+                return read(source, *hints)
+        known = {suffix: 0 for form in self.formats if getattr(form, f"read_{modality}") for suffix in form.suffixes}
+        raise InputError(f"{source}: {modality} data is read from files of these formats: {', '.join(known)}")
 
 
-def _video(source: Source) -> Video:
-    if not source.size():
-        raise InputError(f"{source}: the file is empty")
-    return Video(source)
-
-
-def modality_by_name(source: Source, name: str) -> str | None:
-    """By the file's suffix, or by the last word of `name` that tells."""
-    if source.suffix in VIDEO_SUFFIXES:
-        return "rgb"
-    if source.suffix in (".skeleton", ".json"):
-        return "skeleton"
-    for word in reversed(table.words(name)):
-        for modality in ("skeleton", "inertial"):
-            if MODALITY_WORDS[modality].fullmatch(word):
-                # "sensor2" may be a camera, and an array's shape is quick to check.
-                doubtful = modality == "inertial" and (source.suffix == ".npy" or word in ("sensor", "sensors", "mag"))
-                return (doubtful and modality_by_contents(source)) or modality
-    return None
-
-
-def modality_by_contents(source: Source) -> str | None:
-    """None if the file cannot be read."""
-    with contextlib.suppress(InputError):
-        if source.suffix == ".npy":
-            with source.open() as file:
-                shape = npy.read_header(source, file).shape
-            return "inertial" if len(shape) == 2 and shape[1] < _NARROWEST_SKELETON else "skeleton"
-        if source.suffix == ".mat":
-            with contextlib.suppress(InputError):
-                utd_mhad.read_inertial(source)
-                return "inertial"
-            utd_mhad.read_skeleton(source)
-            return "skeleton"
-        contents = table.read_table(source)
-        columns = sort_columns(contents)
-        sensors = any(SENSOR_WORD.fullmatch(word) for name in contents.header or () for word in table.words(name))
-        narrow = len(columns.features) < _NARROWEST_SKELETON and "joint" not in columns.roles
-        return "inertial" if sensors or narrow else "skeleton"
-    return None
+def modality_of(path: str | Path) -> str:
+    """Whether one file holds "skeleton", "inertial" or "rgb" data, by its contents or else by its name."""
+    source, reader = Source(Path(path)), FileReader()
+    return reader.modality_by_contents(source) or reader.modality_by_name(source, source.stem) or "skeleton"

@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fastfusion.data.core.sources import blaming
 from fastfusion.errors import InputError
+from fastfusion.files import blaming
 
 
 class _Type:

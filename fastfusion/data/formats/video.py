@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fastfusion.data.core.sources import Video
+from fastfusion.data.core.sources import Source, Video
+from fastfusion.data.formats.format import FileFormat
 from fastfusion.errors import InputError
 
 MAX_PIXELS = 8192 * 8192
@@ -80,3 +81,13 @@ def _square(capture: Any, video: Video, side: int) -> np.ndarray:
     interpolation = cv2.INTER_AREA if short > side else cv2.INTER_LINEAR
     square = cv2.resize(frame[top : top + short, left : left + short], (side, side), interpolation=interpolation)
     return cv2.cvtColor(square, cv2.COLOR_BGR2RGB)
+
+
+def locate(source: Source) -> Video:
+    """Frames are decoded later, when a sampler knows which it needs."""
+    if not source.size():
+        raise InputError(f"{source}: the file is empty")
+    return Video(source)
+
+
+FORMAT = FileFormat((".avi", ".mp4", ".mov", ".mkv", ".webm", ".m4v"), read_rgb=locate)

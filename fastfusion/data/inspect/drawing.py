@@ -9,12 +9,12 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fastfusion.data.core.dataset import Clips
-from fastfusion.data.core.sources import blaming
+from fastfusion.data.loading.dataset import Clips
 from fastfusion.data.sampling.native import Key
 from fastfusion.data.sampling.settings import Sampling
 from fastfusion.data.sampling.skeleton import SkeletonSampler
 from fastfusion.errors import InputError
+from fastfusion.files import blaming
 from fastfusion.layouts import PART_NAMES, Layout
 
 SUFFIXES = (".png", ".svg", ".pdf", ".gif")

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastfusion.data.core.dataset import Dataset
+from fastfusion.data.loading.dataset import Dataset
 
 
 def summarise(dataset: Dataset) -> dict[str, Any]:

@@ -14,13 +14,13 @@ from fastfusion.data.cleaning.guess_format import settle_format
 from fastfusion.data.cleaning.steps import clean_inertial, clean_skeleton
 from fastfusion.data.core.catalogue import Catalogue, DamagedDatasetError, Entry, natural_order
 from fastfusion.data.core.clip_format import ClipFormat
-from fastfusion.data.core.dataset import Clips, Dataset
-from fastfusion.data.core.digests import digests_of
 from fastfusion.data.core.options import MODALITIES, LoadOptions
 from fastfusion.data.core.recording import NoBodyError, RawClip
 from fastfusion.data.core.sources import Video
 from fastfusion.data.core.store import StoreWriter
 from fastfusion.data.loading import notes as wording
+from fastfusion.data.loading.dataset import Clips, Dataset
+from fastfusion.data.splits import digests_of
 from fastfusion.errors import InputError
 
 Progress = Callable[[int, int], None]

@@ -7,24 +7,31 @@ import os
 import shutil
 import zipfile
 from collections.abc import Callable, Iterable
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import filelock
 import numpy as np
 
+from fastfusion import plugins
+from fastfusion.data import _native
 from fastfusion.data.core.clip_format import ClipFormat
-from fastfusion.data.core.dataset import Dataset
-from fastfusion.data.core.sources import Source, Video, stamp
+from fastfusion.data.core.sources import Source, Video, code_hash, stamp
 from fastfusion.data.core.store import ClipStore, map_rows
+from fastfusion.data.datasets import detect
+from fastfusion.data.formats import registry
+from fastfusion.data.loading.dataset import Dataset
 from fastfusion.errors import InputError
 
-VERSION = 2  # raise it when a reader, the cleaning or the files below change
 _ENTRIES_FOR_EACH_DATASET = 4
 _PLAIN_FIELDS = ("names", "kind", "split_given", "split_rule", "anomalies", "notes")
 _ARRAY_FIELDS = ("labels", "subjects", "recordings", "hashes")
 _STORES = ("skeleton", "inertial")
+_DATA = Path(__file__).parents[1]
+# Taken at import, so that it is of the code that runs even if the files are then upgraded.
+_OWN_CODE = code_hash(
+    [_DATA / name for name in ("core", "formats", "datasets", "cleaning", "loading", "splits.py", "../layouts.py")]
+) + stamp(_native.__file__)
 
 Stamps = dict[str, str]
 
@@ -48,6 +55,7 @@ class Cache:
 
     def __init__(self, origin: Path, files: list[str]) -> None:
         self._root, self._origin, self._state = cache_folder() / "clips", origin, _hash(stamps_of(files))
+        self._code = _code_hashes()
 
     def find(self, settings: object) -> Dataset | None:
         with contextlib.suppress(OSError), _lock(entry := self._entry(settings)):
@@ -92,7 +100,7 @@ class Cache:
 
     def _entry(self, settings: object) -> Path:
         self._root.mkdir(0o700, parents=True, exist_ok=True)
-        return self._root / _hash([VERSION, _release(), str(self._origin), settings])
+        return self._root / _hash([self._code, str(self._origin), settings])
 
     def _make_room(self) -> None:
         """Deletes entries whose dataset is gone, and this dataset's stale and least recently used ones."""
@@ -112,11 +120,10 @@ class Cache:
                     shutil.rmtree(entry)
 
 
-def _release() -> str:
-    try:
-        return metadata.version("fastfusion")
-    except metadata.PackageNotFoundError:  # a bare checkout
-        return ""
+def _code_hashes() -> list[str]:
+    """Of all the code that decides what an entry holds: this package's, and that of each plug-in's package."""
+    added = [entry for table in (registry, detect) for entry in plugins.installed(table.ENTRY_POINTS).values()]
+    return [_OWN_CODE, *(f"{entry.value} {code_hash(plugins.code_of(entry))}" for entry in added)]
 
 
 def _lock(entry: Path) -> filelock.BaseFileLock:

@@ -1,4 +1,8 @@
-"""`load`: from a path to a dataset."""
+"""`load`: from a path to a dataset.
+
+The cache answers if it can. Otherwise `list_clips` (datasets/) finds the kind of dataset and lists its clips, and
+`assemble` reads each (formats/), cleans it (cleaning/) and stores it. Last, a test split is held out if none is given.
+"""
 
 import contextlib
 import dataclasses
@@ -9,14 +13,15 @@ from typing import Any
 import numpy as np
 
 from fastfusion.data.core.clip_format import ClipFormat
-from fastfusion.data.core.dataset import Dataset
 from fastfusion.data.core.options import LoadOptions
-from fastfusion.data.core.sources import blaming, close_archives, files_under
-from fastfusion.data.datasets import ntu
-from fastfusion.data.datasets.detect import list_clips
+from fastfusion.data.core.sources import close_archives, files_under
+from fastfusion.data.datasets.detect import known_kinds, list_clips
+from fastfusion.data.datasets.kind import Place
 from fastfusion.data.formats.registry import FileReader
 from fastfusion.data.loading.assembly import Progress, assemble
 from fastfusion.data.loading.cache import Cache, Stamps, cache_folder, stamps_of
+from fastfusion.data.loading.dataset import Dataset
+from fastfusion.files import blaming
 
 _APPLIED_AFTER_READING = ("test_share", "split_seed", "cache")
 
@@ -46,18 +51,18 @@ def load(
         path.stat()
     layout = options.resolved_layout()
     reader = FileReader.of(format) if format else FileReader(layout, options.channels, options.inertial_rate)
-    files = files_under(path, skip=cache_folder())
+    files, kinds = files_under(path, skip=cache_folder()), known_kinds()
 
     def build(folder: Path | None) -> tuple[Dataset, Stamps]:
         with contextlib.ExitStack() as open_files:
             open_files.callback(close_archives)
-            catalogue = list_clips(path, files, options.split, reader, open_files)
+            catalogue = list_clips(Place(path, files, options.split, reader, kinds, open_files))
             dependencies = stamps_of(catalogue.dependencies)
             return assemble(path, catalogue, options, format, folder, progress), dependencies
 
     dataset = None
     if options.cache:
-        cache = Cache(path, [*files, *map(str, ntu.lists_beside(path))])
+        cache = Cache(path, [*files, *(str(file) for kind in kinds for file in kind.side_files(path))])
         fields = [field.name for field in dataclasses.fields(LoadOptions) if field.name not in _APPLIED_AFTER_READING]
         settings = [[getattr(options, name) for name in fields], layout and layout.to_dict()]
         # Evaluating a run on the data that it trained on needs no second copy.

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from fastfusion.data.core.clip_format import ClipFormat
-from fastfusion.data.core.dataset import Dataset
+from fastfusion.data.loading.dataset import Dataset
 
 _ANOMALIES = {
     "missing_joints": "{:,} missing joint positions were interpolated.",

@@ -15,13 +15,14 @@ from fastfusion.data.cleaning.guess_format import settle_format
 from fastfusion.data.cleaning.steps import fit_inertial, fit_skeleton
 from fastfusion.data.core.catalogue import Catalogue, Entry
 from fastfusion.data.core.clip_format import ClipFormat
-from fastfusion.data.core.dataset import Clips
 from fastfusion.data.core.limits import MAX_PERSONS, check_shape
 from fastfusion.data.core.options import MODALITIES, LoadOptions
-from fastfusion.data.core.recording import RawClip, Recording, inertial_recording, user_array
+from fastfusion.data.core.recording import RawClip, Recording, user_array
 from fastfusion.data.core.sources import Source, Video
 from fastfusion.data.formats.registry import FileReader
+from fastfusion.data.formats.signals import Signal, combine
 from fastfusion.data.loading.assembly import ClipsBuilder
+from fastfusion.data.loading.dataset import Clips
 from fastfusion.errors import InputError
 from fastfusion.settings import check_choice
 
@@ -73,9 +74,8 @@ def read_clips(clips: Iterable[Mapping[str, Part] | Part], format: ClipFormat | 
     """
     settings = LoadOptions(**options)
     inferring = FileReader(settings.resolved_layout(), settings.channels, settings.inertial_rate)
-    entries = [
-        _entry(number, clip, FileReader.of(format) if format else inferring) for number, clip in enumerate(clips)
-    ]
+    reader = FileReader.of(format) if format else inferring
+    entries = [_entry(number, clip, reader) for number, clip in enumerate(clips)]
     builder = ClipsBuilder(format or settle_format("the clips", Catalogue("clips", entries), MODALITIES, settings))
     for entry in entries:
         builder.append(entry.name, builder.clean(entry.read(entry.modalities)))
@@ -110,7 +110,7 @@ def _read(
     if "skeleton" in modalities and "skeleton" not in files:
         clip = dataclasses.replace(clip, skeleton=user_array(name, np.asarray(parts["skeleton"])))
     if "inertial" in modalities and "inertial" not in files:
-        clip = dataclasses.replace(clip, inertial=inertial_recording(name, np.asarray(parts["inertial"])))
+        clip = dataclasses.replace(clip, inertial=combine([Signal(name, np.asarray(parts["inertial"]))]))
     if "rgb" in modalities and "rgb" not in files:
         clip = dataclasses.replace(clip, rgb=parts["rgb"])
     return clip

@@ -10,10 +10,11 @@ import numpy as np
 
 from fastfusion.data.core.catalogue import Catalogue, Entry
 from fastfusion.data.core.clip_format import ClipFormat
-from fastfusion.data.core.dataset import Dataset
 from fastfusion.data.core.options import LoadOptions
-from fastfusion.data.core.recording import RawClip, inertial_recording, skeleton_recording
+from fastfusion.data.core.recording import RawClip, skeleton_recording
+from fastfusion.data.formats.signals import Signal, combine
 from fastfusion.data.loading.assembly import assemble
+from fastfusion.data.loading.dataset import Dataset
 from fastfusion.layouts import KINECT20
 from fastfusion.settings import check_range
 
@@ -113,7 +114,7 @@ def _perform(take: _Take, seed: list[int], modalities: Collection[str]) -> RawCl
     signal = signal + random.normal(0, [0.02] * 3 + [2] * 3, signal.shape)
     return RawClip(
         skeleton_recording(take.action, joints, "xyz") if "skeleton" in modalities else None,
-        inertial_recording(take.action, signal) if "inertial" in modalities else None,
+        combine([Signal(take.action, signal)]) if "inertial" in modalities else None,
     )
 
 

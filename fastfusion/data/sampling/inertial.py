@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastfusion.data import _native
-from fastfusion.data.core.dataset import Clips
+from fastfusion.data.loading.dataset import Clips
 from fastfusion.data.sampling.native import Device, Indices, Key, PlacedStore
 from fastfusion.errors import InputError
 from fastfusion.settings import check_range

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastfusion.data.core.dataset import Clips
 from fastfusion.data.core.options import MODALITIES
+from fastfusion.data.loading.dataset import Clips
 from fastfusion.data.sampling.frame_cache import BoundedCache, frame_cache
 from fastfusion.data.sampling.inertial import InertialSampler
 from fastfusion.data.sampling.native import uniform, window_times

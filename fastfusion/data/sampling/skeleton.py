@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastfusion.data import _native
-from fastfusion.data.core.dataset import Clips
+from fastfusion.data.loading.dataset import Clips
 from fastfusion.data.sampling.native import Device, Indices, Key, PlacedStore
 from fastfusion.data.sampling.settings import FrameSampling, RotationAxes, Sampling
 from fastfusion.errors import InputError

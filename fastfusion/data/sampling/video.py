@@ -3,12 +3,13 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastfusion.data.core.sources import Video
+from fastfusion.data.core.sources import Video, code_hash
 from fastfusion.data.formats.video import opencv, read_video
 from fastfusion.data.sampling.frame_cache import BoundedCache
 from fastfusion.data.sampling.settings import VideoSampling
@@ -16,6 +17,7 @@ from fastfusion.errors import InputError
 
 JPEG_QUALITY = 95
 MAX_THREADS = 16
+_CODE = code_hash([Path(__file__), Path(read_video.__code__.co_filename)])
 
 
 class VideoSampler:
@@ -83,7 +85,7 @@ class VideoSampler:
             bounds = np.cumsum([8 * (self._kept + 1), *map(len, jpegs)], dtype="<i8")
             return b"".join([bounds.tobytes(), *jpegs])
 
-        return self.cache.get(f"frames 1 {self._kept} {self.sampling.side} {identify(video)}", make)
+        return self.cache.get(f"frames {_CODE} {self._kept} {self.sampling.side} {identify(video)}", make)
 
 
 def identify(video: Video) -> str:

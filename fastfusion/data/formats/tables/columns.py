@@ -1,11 +1,13 @@
 """The columns that keep a table's books (frame, time, track, index), which are never features."""
 
+import functools
 import re
 from dataclasses import dataclass
 
 import numpy as np
 
-from fastfusion.data.formats.tables.table import Table, words
+from fastfusion.data.formats.names import words
+from fastfusion.data.formats.tables.table import Table
 
 _ROLES = {
     "frame": r"frames?(id|idx|index|number|num|no|nr|count)?",
@@ -34,12 +36,17 @@ class Columns:
     features: list[int]
 
 
+@functools.lru_cache(maxsize=4096)
+def _role(name: str) -> str | None:
+    key = "".join(words(name)) if name != "?" else name
+    return next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, key)), None)
+
+
 def sort_columns(table: Table) -> Columns:
     roles: dict[str, int] = {}
     features = []
     for column, name in enumerate(table.header or ["?"] * table.width):
-        key = "".join(words(name)) if name != "?" else name
-        role = next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, key)), None)
+        role = _role(name)
         if role == "index" and any(table.texts(column)):
             _check_index(table, column)
         if role is None:

@@ -1,10 +1,12 @@
-"""Rows of coordinates without column names: telling the joints from the index, time and label columns around them."""
+"""Rows of coordinates without column names: telling the joints from the index and time columns before them."""
 
 import numpy as np
 
 from fastfusion.data.formats.tables.columns import counts_up
 from fastfusion.errors import InputError
 from fastfusion.layouts import BY_JOINT_COUNT, Layout
+
+NARROWEST_SKELETON = 24  # columns
 
 
 def unflatten(origin: str, rows: np.ndarray, layout: Layout | None, channels: str | None) -> np.ndarray:
@@ -16,25 +18,23 @@ def unflatten(origin: str, rows: np.ndarray, layout: Layout | None, channels: st
     width = rows.shape[1]
     with np.errstate(all="ignore"):
         leading = next(n for n in range(3) if n == 2 or not _is_counter(rows, n, surely=width - n in shapes))
-        trailing = int(_is_label(rows))
     # The widths of the layouts lie close together: 1 + 33 × 3 = 25 × 4.
-    readings = [
-        (start, end) for start in range(leading + 1) for end in {width, width - trailing} if end - start in shapes
-    ]
-    if not readings:
+    found = [shapes[width - start] for start in range(leading + 1) if width - start in shapes]
+    if not found:
         fitting = f"the {layout.joints} joints of {layout.name}" if layout else f"{', '.join(map(str, counts))} joints"
         raise InputError(
             f"{origin}: {width} columns of coordinates do not fit {fitting}. "
             "Name the columns (frame, x0, y0, ...), or give a layout file in data.layout"
         )
-    start, end = readings[0]
-    found = [shapes[end - start] for start, end in readings]
+    if width - 1 in shapes and width in shapes and _ends_unchanging(rows):
+        found.append(shapes[width - 1])
     if found == [(33, 2)] and not (layout or channels):
         found.append((22, 3))
     if len(found) > 1:
         choices = " or ".join(f"{joints} joints of {size} channels" for joints, size in found)
         raise InputError(f"{origin}: the {width} columns could hold {choices}. Name them, or set data.layout")
-    return rows[:, start:end].reshape(len(rows), *found[0])
+    joints, size = found[0]
+    return rows[:, width - joints * size :].reshape(len(rows), joints, size)
 
 
 def _is_counter(rows: np.ndarray, column: int, *, surely: bool) -> bool:
@@ -46,7 +46,7 @@ def _is_counter(rows: np.ndarray, column: int, *, surely: bool) -> bool:
         return False
     values = rows[:, column].astype(np.float64)
     if len(rows) < 8 and not (len(rows) > 2 and np.ptp(np.diff(values)) < 0.05 * np.diff(values).mean()):
-        return not surely and counts_up(values)
+        return counts_up(values) and (not surely or values[0] == 0 != rows[0, column + 1])
     in_step = (rows[:, column + 2 : column + 5] - values[:, None]).std(0) < 0.3 * values.std()
     steps = np.diff(values)
     # A clock's steps are equal or jump about. They never change gradually.
@@ -54,10 +54,7 @@ def _is_counter(rows: np.ndarray, column: int, *, surely: bool) -> bool:
     return bool((steps > 0).all() and not (surely and (curved or in_step.any())))
 
 
-def _is_label(rows: np.ndarray) -> bool:
-    """Whether the last column is empty or one whole number, unlike the same channel of the joint before."""
-    if rows.shape[1] < 5 or not len(rows):
-        return False
-    constant = (rows[:, -5:] == rows[0, -5:]).all(0) & (rows[0, -5:] % 1 == 0) & (len(rows) > 2)
-    unchanging = constant | np.isnan(rows[:, -5:]).all(0)
-    return bool(unchanging[-1] and not unchanging[:3].any())
+def _ends_unchanging(rows: np.ndarray) -> bool:
+    """Whether the last column could be a label: it never changes, unlike the same channel of the joint before."""
+    unchanging = (np.nan_to_num(rows[:, -5:]) == np.round(np.nan_to_num(rows[:1, -5:]))).all(0)
+    return bool(len(rows) > 2 and unchanging[-1] and not unchanging[:3].any())

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fastfusion.data.formats.tables.table import words
+from fastfusion.data.formats.names import words
 from fastfusion.errors import InputError
 from fastfusion.layouts import BUILT_IN, Layout
 

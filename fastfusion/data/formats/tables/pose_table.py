@@ -6,10 +6,11 @@ import numpy as np
 
 from fastfusion.data.core.limits import check_shape
 from fastfusion.data.core.recording import Recording, skeleton_recording
+from fastfusion.data.formats.names import words
 from fastfusion.data.formats.tables.columns import Columns, complete, seconds, sort_columns
 from fastfusion.data.formats.tables.flat_rows import unflatten
 from fastfusion.data.formats.tables.joint_columns import find_joints, in_layout_order
-from fastfusion.data.formats.tables.table import Table, words
+from fastfusion.data.formats.tables.table import Table
 from fastfusion.errors import InputError
 from fastfusion.layouts import Layout
 
@@ -24,7 +25,7 @@ def read_poses(table: Table, layout: Layout | None, channels: str | None) -> Rec
     tracks = _tracks(table, columns, frames)
     first_joint, named_layout = next(iter(joints.values()), {}), None
     if not joints:
-        poses = unflatten(table.origin, table.numbers(_without_lone_index(table, columns.features)), layout, channels)
+        poses = unflatten(table.origin, table.numbers(columns.features), layout, channels)
     elif "joint" in columns.roles and len(joints) == 1:
         names = [tuple(words(text)) for text in table.texts(columns.roles["joint"])]
         order, named_layout = in_layout_order(table.origin, list(dict.fromkeys(names)), layout)
@@ -40,13 +41,6 @@ def read_poses(table: Table, layout: Layout | None, channels: str | None) -> Rec
     else:
         recording = _place(table.origin, poses, frames, times, tracks)
     return dataclasses.replace(recording, channels="".join(first_joint) or None, layout=named_layout)
-
-
-def _without_lone_index(table: Table, columns: list[int]) -> list[int]:
-    """In a single row an index cannot be seen to count, but it is written 0 where a coordinate is written 0.0."""
-    first = [table.rows[0][column].strip() for column in columns[:3]]
-    indexed = len(table.rows) == 1 and first[:1] == ["0"] and sum("." in cell for cell in first) == 2
-    return columns[1:] if indexed else columns
 
 
 def _frames(table: Table, columns: Columns) -> tuple[np.ndarray | None, np.ndarray | None]:

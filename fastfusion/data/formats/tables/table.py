@@ -1,4 +1,8 @@
-"""Delimited text as people save it. Everything that reads a CSV file comes through here."""
+"""Delimited text as people save it. Everything that reads a CSV file comes through here.
+
+`pandas.read_csv` cannot take the place of `csv`: it reads a row that was cut short as one with empty cells, and
+importing it takes about as long as loading a hundred clips.
+"""
 
 import csv
 import io
@@ -12,8 +16,9 @@ from functools import cached_property
 import numpy as np
 
 from fastfusion.data.core.limits import MAX_FILE_BYTES
-from fastfusion.data.core.sources import Source, blaming
+from fastfusion.data.core.sources import Source
 from fastfusion.errors import InputError
+from fastfusion.files import blaming
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 
@@ -21,6 +26,7 @@ _NO_VALUE = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none"})
 _NUMBER = re.compile(r"[-+−]?([0-9][0-9.,]*|[.,][0-9]+)(e[-+]?[0-9]+)?|[-+]?inf", re.IGNORECASE)
 _COULD_BE_THOUSANDS = re.compile(r"[-+−]?[1-9][0-9]{0,2}(,[0-9]{3})+")
 _MAX_CELLS = MAX_FILE_BYTES // 16
+_HEAD_BYTES, _HEAD_ROWS = 256 << 10, 30
 
 
 @dataclass(frozen=True)
@@ -41,12 +47,6 @@ class Table:
     @property
     def width(self) -> int:
         return len(self.header or self.rows[0])
-
-    @property
-    def is_numeric(self) -> bool:
-        """Whether it holds measurements, rather than a list of files."""
-        suffixed = any(re.search(r"\.[a-z]{2}[a-z0-9]+$", cell.strip(), re.IGNORECASE) for cell in self.rows[-1])
-        return self.width > 24 or not suffixed
 
     def texts(self, column: int) -> list[str]:
         return [row[column].strip() for row in self.rows]
@@ -93,15 +93,9 @@ class Table:
         return no_points and any("," in number and not _COULD_BE_THOUSANDS.fullmatch(number) for number in numbers)
 
 
-def words(name: str) -> list[str]:
-    """A column's or file's name as lower-case words and numbers: "leftWrist_X (px)" gives left, wrist, x."""
-    name = re.sub(r"\(.*?\)|\[[^0-9].*?\]", " ", name[:200])
-    return re.findall(r"[^\W\d_]+|[0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower())
-
-
 def _delimiter(text: str) -> str:
     """The one that gives most of the first rows the same width. Commas come last: they may be decimal marks."""
-    sample = list(itertools.islice(filter(str.strip, io.StringIO(text, newline=None)), 30))
+    sample = list(itertools.islice(filter(str.strip, io.StringIO(text, newline=None)), _HEAD_ROWS))
 
     def agreement(delimiter: str) -> int:
         widths = Counter(len(row) for row in csv.reader(sample, delimiter=delimiter) if len(row) > 1)
@@ -127,9 +121,13 @@ def _is_title(row: list[str], width: int) -> bool:
     return alone or (row[0].startswith("#") and len(row) != width)
 
 
-def read_table(source: Source) -> Table:
+def read_table(source: Source, *, head_only: bool = False) -> Table:
+    """With `head_only`, just the first rows, which are enough to tell what the table is."""
+    content = source.read_bytes(_HEAD_BYTES if head_only else MAX_FILE_BYTES)
+    if head_only and len(content) == _HEAD_BYTES:
+        content = b"".join(content.splitlines(keepends=True)[:-1]) or content
     with blaming(source, UnicodeDecodeError, what="not UTF-8 text; save it as CSV in UTF-8"):
-        text = source.read_bytes().decode("utf-8-sig")
+        text = content.decode("utf-8-sig")
     if not text.strip() or "\0" in text:
         raise InputError(
             f"{source}: " + ("not UTF-8 text; save it as CSV in UTF-8" if text.strip() else "the file is empty")
@@ -146,6 +144,8 @@ def read_table(source: Source) -> Table:
                 lines.append(reader.line_num)
             elif len(row) > 1:
                 empty_lines.append(reader.line_num)
+            if head_only and len(rows) == _HEAD_ROWS:
+                break
 
     usual_width = max(Counter(map(len, reversed(rows))).items(), key=lambda item: item[1], default=(0, 0))[0]
     first = next((n for n, row in enumerate(rows) if row and not _is_title(row, usual_width)), len(rows))
@@ -159,6 +159,8 @@ def read_table(source: Source) -> Table:
     width = len(header or rows[first])
     while header and width > usual_width and not header[width - 1]:
         width -= 1
+    if not header and width > 1 and not any("".join(row[width - 1 :]).strip() for row in rows[first:]):
+        width -= any("".join(row[width - 2 :]).strip() for row in rows[first:])  # each line ends in a delimiter
     for row, line in zip(rows[first:], lines[first:], strict=True):
         if len(row) < width or any(map(str.strip, row[width:])):
             raise InputError(

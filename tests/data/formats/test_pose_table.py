@@ -69,7 +69,7 @@ def test_one_frame(tmp_path, text):
     np.testing.assert_array_equal(data.read_skeleton(write(tmp_path / "a.csv", text)), CLIP[None, :1])
 
 
-@pytest.mark.parametrize("frames", [1, 2, 6])
+@pytest.mark.parametrize("frames", [2, 6])
 def test_an_index_is_not_mistaken_for_another_layouts_column(tmp_path, frames):
     clip = person(0, frames, layouts.MEDIAPIPE33, "xyz")  # 1 + 33 × 3 = 25 × 4
     path = write(tmp_path / "a.csv", pd.DataFrame(clip.reshape(frames, -1)).to_csv(header=False))
@@ -103,6 +103,8 @@ def test_a_rising_coordinate_is_not_mistaken_for_a_clock(tmp_path):
         (csv_text(np.c_[np.arange(9) / 30, MEDIAPIPE]), "25 joints of 4 channels or 33 joints of 3"),
         (csv_text(np.c_[120 + np.arange(4), MEDIAPIPE[:4]]), "25 joints of 4 channels or 33 joints of 3"),
         (csv_text(np.c_[MEDIAPIPE, np.full(9, 2)]), "could hold"),
+        (csv_text([[0, *MEDIAPIPE[0]]]), "25 joints of 4 channels or 33 joints of 3 channels.*data.layout"),
+        (csv_text([[*row, 2] for row in ROWS]), "52 columns of coordinates do not fit.*Name the columns"),
         (
             csv_text(person(), column_names([f"hip{'x' * n}" for n in range(17)], pattern="{joint}_{channel}")),
             "data.layout",

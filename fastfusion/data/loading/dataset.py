@@ -87,12 +87,12 @@ class Dataset(Clips):
     def copies_of_training_clips(self, side: str = "test") -> dict[int, int]:
         """For each clip of this split that shares a modality's exact contents with a training clip, that clip."""
         train, clips = self.splits["train"], self.splits[side]
-        copies: dict[int, int] = {}
-        for digests in self.hashes.T:
-            originals = dict(zip(digests[train].tolist(), train.tolist(), strict=True)) | {0: -1}
-            found = zip(clips.tolist(), (originals.get(digest, -1) for digest in digests[clips].tolist()), strict=True)
-            copies = {clip: original for clip, original in found if original >= 0} | copies
-        return dict(sorted(copies.items()))
+        rows = splits.find_copies(self.hashes[clips], self.hashes[train])
+        return dict(sorted(zip(clips[rows >= 0].tolist(), train[rows[rows >= 0]].tolist(), strict=True)))
+
+    def among(self, clips: np.ndarray, known: np.ndarray) -> np.ndarray:
+        """For each of these clips, whether the digest of any of its modalities is in `known`."""
+        return splits.find_copies(self.hashes[clips], known) >= 0
 
     def duplicated_test_clips(self) -> np.ndarray:
         """The indices of test clips that are exact copies of training clips, in any modality."""

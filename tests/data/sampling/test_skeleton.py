@@ -8,7 +8,7 @@ import torch
 from fastfusion import data, layouts
 from fastfusion.data import ClipFormat, Clips, ClipStore, Sampling, SkeletonSampler
 from fastfusion.errors import InputError
-from tests.data import plain_sampler
+from tests.data.sampling import plain_sampler
 
 LENGTHS = (1, 2, 7, 40, 64, 65, 131, 300)
 EVERYTHING = {"rotation": 0.8, "mirror": 0.5, "scale": 0.2, "noise": 0.05, "part_dropout": 0.5}

@@ -53,6 +53,15 @@ def test_an_archive_beside_its_unpacked_folder_adds_nothing(utd):
     assert len(data.load(utd / "downloads")) == 4
 
 
+def test_numbered_folders_could_be_classes_or_parts_so_the_user_is_asked(utd, tmp_path_factory):
+    parts = tmp_path_factory.mktemp("parts")
+    for file in (utd / "Skeleton").iterdir():
+        write(parts / ("1" if "a1_" in file.name else "2") / file.name, file.read_bytes())
+    with pytest.raises(InputError, match=r"folders 1, 2 could be classes, or parts.*data\.split"):
+        data.load(parts)
+    assert data.load(parts, split="odd-even").classes == data.load(utd).classes
+
+
 def test_benchmark_files_in_a_users_own_classes_keep_those_classes(utd, tmp_path_factory):
     own = tmp_path_factory.mktemp("own")
     for file in (utd / "Skeleton").iterdir():

@@ -6,13 +6,8 @@ from fastfusion import layouts
 from fastfusion.data import ClipFormat, Clips, ClipStore, Source, Video
 from fastfusion.data.sampling import video as video_sampler
 from fastfusion.data.sampling.frame_cache import BoundedCache
-from fastfusion.data.sampling.multimodal import (
-    InertialWindows,
-    MultimodalSampler,
-    MultimodalSampling,
-    SkeletonWindows,
-    VideoSampling,
-)
+from fastfusion.data.sampling.multimodal import MultimodalSampler
+from fastfusion.data.sampling.settings import InertialWindows, MultimodalSampling, SkeletonWindows, VideoSampling
 from fastfusion.errors import InputError
 from tests.videos import counting_frames, frame_numbers, write_video
 

@@ -4,7 +4,7 @@ import torch
 
 from fastfusion import data
 from fastfusion.errors import InputError
-from tests.data import plain_sampler
+from tests.data.sampling import plain_sampler
 
 
 def sensors(channels=6):

@@ -24,8 +24,12 @@ def test_classes_layout_and_channels_come_from_the_data(tmp_path, layout):
     assert np.bincount(dataset.labels[dataset.splits["test"]]).tolist() == [1, 1] and "stratified" in dataset.split_rule
 
 
-def test_train_can_be_a_class(tmp_path):
-    assert data.load(class_folders(tmp_path, classes=("bus", "train", "walk"))).classes == ("bus", "train", "walk")
+def test_a_class_called_train_needs_a_manifest(tmp_path):
+    class_folders(tmp_path, clips=1, classes=("bus", "train", "walk"))
+    with pytest.raises(InputError, match=r"If train is a class, list the clips in a manifest\.csv"):
+        data.load(tmp_path)
+    write(tmp_path / "manifest.csv", "label,skeleton\nbus,bus/clip0.npy\ntrain,train/clip0.npy\n")
+    assert data.load(tmp_path).classes == ("bus", "train")
 
 
 def test_clutter_and_spelling_change_nothing(tmp_path):

@@ -1,0 +1,37 @@
+"""What a file format provides. registry.py holds the table of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fastfusion.data.core.recording import Recording
+from fastfusion.data.core.sources import Source, Video
+from fastfusion.data.formats.signals import Signal
+from fastfusion.layouts import Layout
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user has said about the files, if anything."""
+
+    layout: Layout | None = None
+    channels: str | None = None
+
+
+@dataclass(frozen=True)
+class FileFormat:
+    """A reader for each modality that the format can hold. Readers raise InputError, naming the file.
+
+    Attributes:
+        suffixes: in lower case, with the dot.
+        sniff_modality: for a format with several readers, which one a file is for. It should read little of the file.
+        sniff_beats_name: whether that outweighs a word such as "imu" in the file's name.
+        recognises: for a format that shares a suffix with a later one, whether a file is its own.
+    """
+
+    suffixes: tuple[str, ...]
+    read_skeleton: Callable[[Source, Hints], Recording] | None = None
+    read_inertial: Callable[[Source], Sequence[Signal]] | None = None
+    read_rgb: Callable[[Source], Video] | None = None
+    sniff_modality: Callable[[Source], str] | None = None
+    sniff_beats_name: bool = False
+    recognises: Callable[[Source], bool] = lambda _source: True
