@@ -18,6 +18,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args
 from fastfusion.errors import InputError
 
 T = TypeVar("T")
+_type_hints = functools.cache(get_type_hints)
 
 
 class Rule(NamedTuple):
@@ -66,8 +67,8 @@ class Settings:
             object.__setattr__(self, name, checked(name, getattr(self, name), hint))
 
     @classmethod
-    def field_types(cls, table: Mapping[str, Any]) -> dict[str, type]:
-        """The dataclasses of the inner tables whose keys depend on a choice in `table`."""
+    def field_types(cls, table: Mapping[str, Any]) -> dict[str, Any]:
+        """The annotations of the fields that depend on a choice in `table`."""
         return {}
 
     def idle_keys(self) -> Iterator[Idle]:
@@ -97,11 +98,12 @@ def check_range(name: str, value: Any, low: float, high: float = math.inf, *, wh
         raise InputError(f"{name} must be {_WORDING[int if whole else float]} that is {rule.wording}, not {value!r}")
 
 
-def build(kind: type[T], table: Mapping[str, Any], prefix: str = "", **field_types: type) -> T:
+def build(kind: type[T], table: Mapping[str, Any], prefix: str = "", **field_types: Any) -> T:
     """Makes the dataclass `kind` from `table`. `field_types` replaces the annotations of the fields that it names."""
     field_types |= kind.field_types(table) if issubclass(kind, Settings) else {}
     hints, values = _hints(kind) | field_types, {}
-    for key, value in ({name: {} for name in field_types} | dict(table)).items():
+    inner_tables: dict[str, Any] = {name: {} for name, hint in field_types.items() if dataclasses.is_dataclass(hint)}
+    for key, value in (inner_tables | dict(table)).items():
         if key not in hints:
             raise InputError(f"unknown key '{prefix}{key}'; {_suggest(key, prefix, hints)}")
         nested = dataclasses.is_dataclass(hints[key]) and isinstance(value, Mapping)
@@ -138,14 +140,10 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 
 def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
-    """Every value of a nested dataclass, under its dotted key."""
+    """Every value of a nested dataclass or table, under its dotted key."""
     flat: dict[str, Any] = {}
-    for field in dataclasses.fields(settings):
-        value = getattr(settings, field.name)
-        if dataclasses.is_dataclass(value):
-            flat |= flatten(value, f"{prefix}{field.name}.")
-        else:
-            flat[prefix + field.name] = value
+    for key, value in (settings if isinstance(settings, Mapping) else dataclasses.asdict(settings)).items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return flat
 
 
@@ -171,9 +169,8 @@ def toml_value(value: Any) -> str:
     return json.dumps(NONE if value is None else value, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-@functools.cache
 def _hints(kind: Any) -> dict[str, Any]:
-    hints = get_type_hints(kind, include_extras=True)
+    hints = _type_hints(kind, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
 
 

@@ -19,7 +19,7 @@ from fastfusion import files, settings, use_backend
 from fastfusion.runs.folder import RECIPE, save_model
 from fastfusion.runtime.graphs import EAGER_CALLS
 from fastfusion.runtime.hardware import arithmetic
-from fastfusion.tasks.skeleton import MAFormerTask
+from fastfusion.tasks.skeleton import SkeletonTask
 from fastfusion.training import Predictor, load_recipe
 
 NEEDS_GPU = True
@@ -41,7 +41,7 @@ def measure(match: str = "", peers: bool = True) -> Iterator[Row]:
 def _save_untrained_run(folder: Path, name: str, layout: str, persons: int) -> np.ndarray:
     """Returns a clip that fits it."""
     recipe, dataset = load_recipe(name), random_dataset(layout, persons, 1)
-    task = MAFormerTask.for_dataset(recipe, dataset, dataset.splits["train"])
+    task = SkeletonTask.for_dataset(recipe, dataset, dataset.splits["train"])
     files.write_atomically(folder / RECIPE, settings.to_toml(recipe))
     save_model(folder, task, task.build_model(pretrained=False))
     assert dataset.skeleton is not None

@@ -14,7 +14,7 @@ from fastfusion import data, layouts
 from fastfusion.runtime.distributed import World
 from fastfusion.runtime.hardware import choose_device, choose_dtype
 from fastfusion.tasks.base import Draw, Inputs
-from fastfusion.tasks.skeleton import MAFormerTask, SkeletonFeed
+from fastfusion.tasks.skeleton import SkeletonFeed, SkeletonTask
 from fastfusion.training import load_recipe
 from fastfusion.training.engine.checkpoint import Checkpoints, Standing
 from fastfusion.training.engine.learner import Learner
@@ -71,7 +71,7 @@ def _measure(
 ) -> Iterator[Row]:
     recipe = load_recipe(RECIPE, [*changes, f"epochs={SKIPPED_EPOCHS + TIMED_EPOCHS}", "optimizer.lr=0.01"])
     dataset, world = random_dataset(layout, persons, clips), World(choose_device())
-    task, dtype = MAFormerTask.for_dataset(recipe, dataset, dataset.splits["train"]), choose_dtype("auto", world.device)
+    task, dtype = SkeletonTask.for_dataset(recipe, dataset, dataset.splits["train"]), choose_dtype("auto", world.device)
     model = task.build_model(pretrained=False).to(world.device)
     sampler = data.SkeletonSampler(dataset, recipe.input, device=world.device, resident=resident)
     learner, standing = Learner(task, model, SkeletonFeed(sampler, training=True), world, dtype), Standing()

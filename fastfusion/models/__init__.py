@@ -2,6 +2,7 @@
 
 from fastfusion.models.absent_bodies import round_up_bodies
 from fastfusion.models.maformer import MAFormer
+from fastfusion.models.registry import register_skeleton_model
 from fastfusion.models.ucfformer import UCFFormer
 
-__all__ = ["MAFormer", "UCFFormer", "round_up_bodies"]
+__all__ = ["MAFormer", "UCFFormer", "register_skeleton_model", "round_up_bodies"]

@@ -1,7 +1,8 @@
 """MAFormer: a skeleton transformer with multi-scale aggregation over body parts."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import torch
 from einops import rearrange
@@ -9,11 +10,16 @@ from torch import Tensor, nn
 
 from fastfusion import layouts
 from fastfusion.models.absent_bodies import select_bodies
+from fastfusion.models.registry import register_skeleton_model
 from fastfusion.models.skeleton_features import bin_shares, with_bones_and_motion
 from fastfusion.nn import MAA, MAG, BatchNormAct, ConvNormAct, fold_batch_norms
 from fastfusion.nn._twice import twice
 from fastfusion.nn.maa import NEGATIVE_SLOPE
 from fastfusion.profiling import annotate
+from fastfusion.settings import Count, Idle, NonNegative, Settings, Widths, between
+
+if TYPE_CHECKING:
+    from fastfusion.data import ClipFormat
 
 SEGMENT_FRAMES = 6
 
@@ -51,6 +57,8 @@ class MAFormer(nn.Module):
             the clip, in place of one mean over all.
     """
 
+    takes_bodies = True
+    frame_step = SEGMENT_FRAMES
     joint_order: Tensor
     parents: Tensor | None
     part_shares: Tensor
@@ -180,3 +188,59 @@ class MAFormer(nn.Module):
         """For inference: fold every batch norm that follows a convolution into it, in place."""
         fold_batch_norms(self)
         return self.eval()
+
+    def joint_attention(self, x: Tensor) -> Tensor:
+        """[V,V] for the first clip's first person: how much each joint (row) takes from each other, over all maps."""
+        maps = torch.stack(self.attention_maps(x))[:, 0, 0].abs()  # learned terms can make an entry negative
+        return maps.sum(dim=4).mean(dim=(0, 1, 2))
+
+    def cast_weights(self, dtype: torch.dtype) -> None:
+        """For inference: store in `dtype` the weights that autocast would otherwise cast at every call."""
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                module.to(dtype)
+            elif isinstance(module, ConvNormAct):
+                module.conv.weight.data = module.conv.weight.data.to(dtype)
+
+
+@dataclass(frozen=True)
+class MAFormerSettings(Settings):
+    """The keyword arguments of `MAFormer`, as a recipe's [model] table."""
+
+    widths: Widths = (64, 64, 128, 128, 256, 256, 256, 256)
+    attention: Literal["pooled", "segment"] = "pooled"
+    mag: bool = True
+    groups: Count = 16
+    heads: Count = 3
+    beta: NonNegative = 1.0
+    learn_beta: bool = False
+    activation: Literal["softmax", "tanh", "relu"] = "softmax"
+    position: Literal["rope", "sinusoidal", "none"] = "rope"
+    feed_forward: Literal["csa", "conv"] = "csa"
+    joint_embedding: bool = False
+    bones_and_motion: bool = False
+    keep_parts: bool = False
+    time_bins: Annotated[int, between(1, 256)] = 1
+
+    def idle_keys(self) -> Iterator[Idle]:
+        if self.activation != "softmax":
+            yield Idle("beta", 'unless activation is "softmax"', ("activation",))
+        if not self.mag and self.feed_forward != "csa":
+            yield Idle("groups", "with neither MAG nor CSA", ("mag", "feed_forward"))
+
+
+PAPER_ABLATIONS = (
+    *(f"model.mag={mag}" for mag in ("true", "false")),
+    *(f"model.groups={groups}" for groups in (4, 8, 16, 32)),
+    *(f"model.feed_forward={part}" for part in ("csa", "conv")),
+    *(f"model.beta={beta} model.learn_beta=false" for beta in (0, 1, 1.5, 2)),
+    "model.beta=1 model.learn_beta=true",
+    *(f"model.position={position}" for position in ("rope", "sinusoidal", "none")),
+    *(f"model.attention={attention}" for attention in ("pooled", "segment")),
+)
+
+
+@register_skeleton_model("maformer", ablations=PAPER_ABLATIONS)
+def build_maformer(classes: int, format: "ClipFormat", settings: MAFormerSettings) -> MAFormer:
+    assert format.layout is not None
+    return MAFormer(classes, format.layout, in_channels=len(format.channels), **vars(settings))

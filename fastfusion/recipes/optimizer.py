@@ -1,19 +1,20 @@
 """The optimiser and its learning-rate schedule."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
-from fastfusion.settings import Count, Fraction, NonNegative, Positive
+from fastfusion.settings import Count, Fraction, Idle, NonNegative, Positive, Settings
 
 # For the keys that a recipe leaves out, so that changing only the name gives a sensible optimiser.
 USUAL = {"sgd": {"lr": 0.1, "weight_decay": 5e-4}, "adamw": {"lr": 0.005, "weight_decay": 0.05}}
 
 
 @dataclass(frozen=True)
-class OptimizerSettings:
+class OptimizerSettings(Settings):
     name: Literal["sgd", "adamw"] = "sgd"
     lr: Positive = math.nan
     momentum: Fraction = 0.9
@@ -25,9 +26,18 @@ class OptimizerSettings:
     milestones: tuple[Count, ...] = ()
 
     def __post_init__(self) -> None:
-        for key, value in USUAL[self.name].items():
-            if math.isnan(getattr(self, key)):
+        for key, value in USUAL.get(self.name, {}).items():
+            if getattr(self, key) is math.nan:
                 object.__setattr__(self, key, value)
+        super().__post_init__()
+
+    def idle_keys(self) -> Iterator[Idle]:
+        if self.schedule != "step":
+            yield Idle("milestones", 'unless schedule is "step"', ("schedule",))
+        elif not self.milestones:
+            yield Idle("schedule", "without milestones", neutral="constant")
+        if self.name != "sgd":
+            yield Idle("nesterov", 'unless name is "sgd"', ("name",))
 
 
 def build_optimizer(

@@ -1,23 +1,20 @@
-"""Recipes: everything that decides a run, from a TOML file and `--set` values."""
+"""Recipes: everything that decides a run. The keys of [model] and [input] are the task's own."""
 
 import dataclasses
-import difflib
-import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
-from fastfusion import settings
 from fastfusion.data import LoadOptions
 from fastfusion.errors import InputError
+from fastfusion.recipes.layers import Layer, Recorded
 from fastfusion.recipes.optimizer import OptimizerSettings
 from fastfusion.runtime.hardware import Precision
-from fastfusion.settings import Count, Fraction, Natural, NonNegative
-from fastfusion.tasks.base import TASKS, task_class
+from fastfusion.settings import Count, Fraction, Idle, Natural, NonNegative, Settings, build, flatten, merge, toml_value
 
-SHIPPED = Path(__file__).parent
-MAX_BYTES = 1 << 20
+
+class NoEffectError(InputError):
+    """A recipe sets a key that its other settings keep from taking effect."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +25,13 @@ class DataSettings(LoadOptions):
     test_subjects: tuple[str, ...] = ()
     validation_subjects: tuple[str, ...] = ()
 
+    def idle_keys(self) -> Iterator[Idle]:
+        if self.test_subjects:
+            yield Idle("test_share", "beside test_subjects", ("test_subjects",))
+
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class Recipe(Settings):
     """docs/recipes.md describes each key."""
 
     task: str = "maformer"
@@ -58,80 +59,47 @@ class Recipe:
     input: Any
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.validation and self.data.validation_subjects:
             raise InputError("give either 'validation' or 'data.validation_subjects', not both")
 
     def with_changes(self, changes: dict[str, Any]) -> "Recipe":
-        """A copy with the values of nested tables such as `{"input": {"stream": "bone"}}`."""
-        return _build(settings.merge(dataclasses.asdict(self), changes))
+        """A copy for the same task, with the values of nested tables such as `{"input": {"stream": "bone"}}`."""
+        if changes.get("task", self.task) != self.task:
+            raise InputError("'task' decides the keys of [model] and [input], so another one needs a recipe of its own")
+        tables = {"model": type(self.model), "input": type(self.input)}
+        return build_recipe([Recorded(dataclasses.asdict(self)), changes], lambda task: tables)
 
 
-def shipped_recipes() -> dict[str, str]:
-    """Each shipped recipe's name and description."""
-    return {path.stem: _read_toml(path)["description"] for path in sorted(SHIPPED.glob("*.toml"), key=lambda p: p.stem)}
+def build_recipe(layers: Sequence[Layer], tables_of: Callable[[str], Mapping[str, type]]) -> Recipe:
+    """`tables_of(task)` gives the dataclasses of "model" and "input".
+
+    A layer that switches something off drops the keys that it inherits for it: `milestones` when it leaves the step
+    schedule, or all of [model] when it names another task.
+    """
+    table: Layer = {}
+    ranks: dict[str, int] = {}
+    for rank, layer in enumerate(layers):
+        if "task" in table and layer.get("task", table["task"]) != table["task"]:
+            table.pop("model", None)
+        table = merge(table, layer)
+        ranks |= dict.fromkeys(flatten(layer), -1 if isinstance(layer, Recorded) else rank)
+    return _without_idle_keys(build(Recipe, table, "", **tables_of(str(table.get("task", Recipe.task)))), ranks)
 
 
-def load_recipe(source: str | Path, overrides: Iterable[str] = ()) -> Recipe:
-    """`source` is a shipped recipe's name or a TOML file, and each override has the form `optimizer.lr=0.05`."""
-    path = _locate(str(source), Path())
-    overrides = list(overrides)
-    try:
-        changes = settings.parse_overrides(overrides)
-    except InputError as error:
-        raise InputError(f"--set {error}") from None
-    table = _read_with_parents(path)
-    try:
-        return _build(settings.merge(table, changes))
-    except InputError as error:
-        raise InputError(f"{source}{' with --set' if overrides else ''}: {error}") from None
-
-
-def _build(table: dict[str, Any]) -> Recipe:
-    name = str(table.get("task", Recipe.task))
-    if name not in TASKS:
-        raise InputError(f"'task' must be one of {', '.join(TASKS)}, not '{name}'")
-    task = task_class(name)
-    return settings.build(Recipe, table, model=task.ModelSettings, input=task.InputSettings)
-
-
-def _locate(source: str, folder: Path) -> Path:
-    names = sorted(path.stem for path in SHIPPED.glob("*.toml"))
-    if source in names:
-        return SHIPPED / f"{source}.toml"
-    path = folder / Path(source).expanduser()
-    if path.is_file():
-        return path
-    if path.is_dir():
-        raise InputError(f"{path}: is a folder, not a recipe file")
-    close = difflib.get_close_matches(source.lower(), names, n=1, cutoff=0.8)
-    hint = f"did you mean {close[0]}?" if close else f"the shipped recipes are {', '.join(names)}"
-    raise InputError(f"{path}: no such recipe or file; {hint}")
-
-
-def _read_with_parents(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    if path.resolve() in children:
-        raise InputError(f"{path}: extends itself")
-    table = _read_toml(path)
-    if "extends" not in table:
-        return table
-    try:
-        parent = _locate(str(table.pop("extends")), path.parent)
-    except InputError as error:
-        raise InputError(f"{path}: extends {error}") from None
-    return settings.merge(_read_with_parents(parent, (*children, path.resolve())), table)
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path}: is larger than 1 MiB, so it is no recipe")
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: is not UTF-8 text; save it as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path}: is not valid TOML: {error}") from error
-    if not table:
-        raise InputError(f"{path}: is empty")
-    return table
+def _without_idle_keys(settings: Any, ranks: Mapping[str, int], prefix: str = "") -> Any:
+    """`ranks` has the layer that set each key last."""
+    changes = {
+        name: _without_idle_keys(inner, ranks, f"{prefix}{name}.")
+        for name, inner in vars(settings).items()
+        if isinstance(inner, Settings)
+    }
+    for key, when, switches, neutral in settings.idle_keys():
+        value, changes[key] = getattr(settings, key), neutral or getattr(type(settings), key)
+        switched_off_in = max([0, *(ranks.get(prefix + switch, 0) for switch in switches)])
+        if value != changes[key] and ranks[prefix + key] >= switched_off_in:
+            raise NoEffectError(
+                f"'{prefix}{key}' = {toml_value(value)} has no effect {when}; "
+                f"change that, or set it to {toml_value(changes[key])}"
+            )
+    return dataclasses.replace(settings, **changes)

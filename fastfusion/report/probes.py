@@ -9,6 +9,7 @@ from sklearn.manifold import TSNE
 
 from fastfusion.inference.classifier import Classifier
 from fastfusion.inference.evaluation import Evaluation
+from fastfusion.tasks.base import Probes
 
 MAX_CLIPS = 600
 MAX_SKELETONS = 12
@@ -38,7 +39,7 @@ def sample_rows(evaluation: Evaluation) -> np.ndarray:
 def embed(classifier: Classifier, evaluation: Evaluation) -> dict[str, Embedding]:
     """A t-SNE of the clips by "class" and, if the model has features for several, by "modality"."""
     selection, rows = evaluation.selection, sample_rows(evaluation)
-    if len(rows) < MIN_POINTS:
+    if len(rows) < MIN_POINTS or not isinstance(classifier.task, Probes):
         return {}
     batches = classifier.batches(classifier.feed(selection.dataset), selection.clips[rows])
     parts = [classifier.task.features(classifier.model, inputs) for inputs in batches]
@@ -53,8 +54,9 @@ def embed(classifier: Classifier, evaluation: Evaluation) -> dict[str, Embedding
 
 def accuracy_by_frame_count(classifier: Classifier, evaluation: Evaluation) -> dict[int, float]:
     selection, rows = evaluation.selection, sample_rows(evaluation)
+    tasks = classifier.task.at_frame_counts(classifier.model) if isinstance(classifier.task, Probes) else {}
     accuracies = {}
-    for frames, task in classifier.task.at_frame_counts().items():
+    for frames, task in tasks.items():
         feed = task.feed(selection.dataset, classifier.model, classifier.device, training=False)
         logits = classifier.logits(feed, selection.clips[rows])
         accuracies[frames] = float((logits.argmax(axis=1) == selection.labels[rows]).mean())
@@ -65,7 +67,7 @@ def accuracy_by_frame_count(classifier: Classifier, evaluation: Evaluation) -> d
 def attention_samples(classifier: Classifier, evaluation: Evaluation) -> list[AttentionSample]:
     """For classes spread over the list, the clip in which the model sees its class most clearly."""
     selection = evaluation.selection
-    if selection.dataset.skeleton is None:
+    if selection.dataset.skeleton is None or not isinstance(classifier.task, Probes):
         return []
     feed, probabilities = classifier.feed(selection.dataset), softmax(evaluation.logits, axis=1)
     labels = np.unique(selection.labels)

@@ -1,6 +1,6 @@
 """The run folder: its files, and opening a finished one."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +10,9 @@ import torch
 
 from fastfusion import files
 from fastfusion.errors import InputError
-from fastfusion.recipes.recipe import load_recipe
 from fastfusion.runs.tensor_files import read_tensors, write_tensors
-from fastfusion.tasks.base import Task, task_class
+from fastfusion.tasks import load_recipe, task_class
+from fastfusion.tasks.base import Task, first_misfit
 
 RECIPE = "recipe.toml"
 MODEL = "model.safetensors"
@@ -75,14 +75,6 @@ def open_runs(folders: Iterable[str | Path]) -> list[Run]:
 
 def save_model(folder: Path, task: Task, model: torch.nn.Module) -> None:
     write_tensors(folder / MODEL, model.state_dict(), {"classes": task.classes, "facts": task.facts})
-
-
-def first_misfit(expected: Mapping[str, torch.Tensor], found: Mapping[str, torch.Tensor]) -> str | None:
-    """The name of a tensor that only one side has, or whose shapes differ."""
-    for name in (*expected, *found):
-        if name not in expected or name not in found or expected[name].shape != found[name].shape:
-            return name
-    return None
 
 
 def check_vacant(folder: Path, marker: str, *, resume: bool) -> None:

@@ -11,7 +11,7 @@ from fastfusion import data
 from fastfusion.data.loading.progress import reading_bar
 from fastfusion.errors import InputError
 from fastfusion.recipes.recipe import Recipe
-from fastfusion.tasks.base import task_class
+from fastfusion.tasks import task_class
 
 _NO_CLIPS = np.empty(0, dtype=np.int64)
 
@@ -60,6 +60,8 @@ def apply_split(recipe: Recipe, dataset: data.Dataset) -> data.Dataset:
     elif recipe.validation and not validation.size:
         train, validation, how = dataset.hold_out(train, recipe.validation, recipe.data.split_seed)
         rule += f" For validation, among the training clips, {how}."
+    elif recipe.validation:
+        rule += " The data has validation clips of its own, which take the place of the share in 'validation'."
     if not train.size:
         raise InputError(f"{recipe.data.path or 'the data'}: no clip is left to train on. {rule}")
     return dataclasses.replace(dataset, splits={"train": train, "val": validation, "test": test}, split_rule=rule)

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fastfusion.data import ClipFormat, Clips, Dataset
+from fastfusion.nn import fold_batch_norms
+from fastfusion.recipes.recipe import Recipe
 from fastfusion.settings import require_equal
-
-if TYPE_CHECKING:
-    from fastfusion.recipes.recipe import Recipe
-
-TASKS = {
-    "maformer": "fastfusion.tasks.skeleton:MAFormerTask",
-    "ucfformer": "fastfusion.tasks.multimodal:UCFFormerTask",
-}
 
 Inputs = dict[str, Tensor]
 """What a model takes. The first dimension of each clip's data is the batch."""
@@ -46,17 +40,22 @@ class Feed(Protocol):
         """The device's half. It gets the same tensors on the device, and is captured once for each set of shapes."""
 
 
+class Lender(Protocol):
+    """A finished run whose weights a new one starts from."""
+
+    @property
+    def folder(self) -> Path: ...
+    @property
+    def task(self) -> Task: ...
+    @property
+    def weights(self) -> Mapping[str, Tensor]: ...
+
+
 class Task(ABC):
     """A model family under one recipe. It needs no dataset: what it learned from one is in `classes` and `facts`."""
 
-    ModelSettings: ClassVar[type]
-    """The frozen dataclass of a recipe's [model] table."""
-    InputSettings: ClassVar[type]
-    """The frozen dataclass of a recipe's [input] table."""
     head: str
     """The name of the model's last layer, which fine-tuning onto other classes makes anew."""
-    paper_ablations: ClassVar[tuple[str, ...]] = ()
-    """The variants that `ablate` runs by default. Each setting lists the paper's own value too."""
 
     def __init__(self, recipe: Recipe, classes: Sequence[str], facts: Mapping[str, Any]) -> None:
         self.recipe = recipe
@@ -65,8 +64,23 @@ class Task(ABC):
         self.format = ClipFormat.from_dict(facts["format"])
 
     @classmethod
-    def for_dataset(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray) -> Task:
-        facts = {"format": dataset.format.to_dict(), "clip_lengths": {}, **cls.measure(recipe, dataset, train)}
+    @abstractmethod
+    def tables(cls, name: str) -> dict[str, type]:
+        """The dataclasses of the tables "model" and "input", in a recipe whose task is `name`."""
+
+    @classmethod
+    @abstractmethod
+    def paper_ablations(cls, recipe: Recipe) -> tuple[str, ...]:
+        """The variants that `ablate` runs by default. Each setting lists the paper's own value too."""
+
+    @classmethod
+    def lender_folder(cls, recipe: Recipe) -> str | None:
+        """The run that the first weights come from. Clips that it has seen are kept out of every score."""
+        return recipe.init_from
+
+    @classmethod
+    def for_dataset(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray, lender: Lender | None = None) -> Task:
+        facts = {"format": dataset.format.to_dict(), "clip_lengths": {}, **cls.measure(recipe, dataset, train, lender)}
         for modality, store in (("skeleton", dataset.skeleton), ("inertial", dataset.inertial)):
             if store is not None and (lengths := store.frames[train][store.frames[train] > 0]).size:
                 facts["clip_lengths"][modality] = int(np.median(lengths))  # the sliding window's default
@@ -79,7 +93,7 @@ class Task(ABC):
         return recipe.data.modalities
 
     @classmethod
-    def measure(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray) -> dict[str, Any]:
+    def measure(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray, lender: Lender | None) -> dict[str, Any]:
         """What a run must remember besides the clips' format, as JSON values, from the clips `train` alone."""
         return {}
 
@@ -92,11 +106,6 @@ class Task(ABC):
     def ensemble_weight(self) -> float:
         return 1.0
 
-    @property
-    def source_runs(self) -> tuple[str, ...]:
-        """The runs that the first weights come from. Clips that they have seen are kept out of every score."""
-        return () if self.recipe.init_from is None else (self.recipe.init_from,)
-
     def check_source(self, source: Task) -> None:
         """Raises InputError if the weights of `source` would mean something else under this recipe."""
         require_equal(source.recipe.model, self.recipe.model, "model.")
@@ -106,8 +115,9 @@ class Task(ABC):
         return []
 
     @abstractmethod
-    def build_model(self, *, pretrained: bool) -> nn.Module:
-        """A new model on the CPU. `pretrained` is false when saved weights follow, so nothing needs downloading."""
+    def build_model(self, *, pretrained: bool, lender: Lender | None = None) -> nn.Module:
+        """A new model on the CPU. `pretrained` is false when saved weights follow, so nothing needs downloading.
+        Otherwise the model may take parts from `lender`."""
 
     @abstractmethod
     def feed(self, clips: Clips, model: nn.Module, device: torch.device, *, training: bool) -> Feed:
@@ -124,6 +134,7 @@ class Task(ABC):
 
     def for_inference(self, model: nn.Module) -> nn.Module:
         """The model in its fastest form for evaluation. It may be changed in place."""
+        fold_batch_norms(model)
         return model.eval()
 
     def cast_weights(self, model: nn.Module, dtype: torch.dtype) -> None:  # noqa: B027
@@ -134,18 +145,6 @@ class Task(ABC):
         return {}
 
     @abstractmethod
-    def features(self, model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
-        """[B,F] for the report's t-SNE: "clip", and optionally one for each modality, NaN where it is absent."""
-
-    def at_frame_counts(self) -> dict[int, Task]:
-        """This task with other test frame counts, its own among them, if the same weights serve any."""
-        return {}
-
-    def joint_attention(self, model: nn.Module, inputs: Inputs) -> np.ndarray | None:
-        """[V,V] for a batch of one clip: how much each joint (row) takes from each other, if the model can tell."""
-        return None
-
-    @abstractmethod
     def example_inputs(self, batch: int) -> Inputs:
         """Random inputs on the CPU. Their keys name the inputs of an exported model."""
 
@@ -154,6 +153,25 @@ class Task(ABC):
         """In Markdown, what a deployer must do to a raw clip to get the exported model's inputs."""
 
 
-def task_class(name: str) -> type[Task]:
-    module, _, attribute = TASKS[name].partition(":")
-    return getattr(importlib.import_module(module), attribute)
+@runtime_checkable
+class Probes(Protocol):
+    """What a task may add to show the report its model's insides."""
+
+    def features(self, model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
+        """[B,F] for the t-SNE: "clip", and optionally one for each modality, NaN where it is absent."""
+
+    def at_frame_counts(self, model: nn.Module) -> dict[int, Task]:
+        """This task with other test frame counts, its own among them, if the same weights serve any."""
+        return {}
+
+    def joint_attention(self, model: nn.Module, inputs: Inputs) -> np.ndarray | None:
+        """[V,V] for a batch of one clip: how much each joint (row) takes from each other, if the model can tell."""
+        return None
+
+
+def first_misfit(expected: Mapping[str, torch.Tensor], found: Mapping[str, torch.Tensor]) -> str | None:
+    """The name of a tensor that only one side has, or whose shapes differ."""
+    for name in (*expected, *found):
+        if name not in expected or name not in found or expected[name].shape != found[name].shape:
+            return name
+    return None

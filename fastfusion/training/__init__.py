@@ -8,9 +8,10 @@ if TYPE_CHECKING:
     from fastfusion.inference.export import export_onnx
     from fastfusion.inference.predictor import Prediction, Predictor
     from fastfusion.inference.streaming import SlidingWindow, Span, merge_spans
-    from fastfusion.recipes.recipe import Recipe, load_recipe
+    from fastfusion.recipes.recipe import Recipe
     from fastfusion.runs.folder import Run
     from fastfusion.runtime.graphs import Graphed
+    from fastfusion.tasks import load_recipe
     from fastfusion.training.experiments.ablation import ablate
     from fastfusion.training.experiments.series import train
 
@@ -34,7 +35,7 @@ __all__ = [
 # Cheapest first: a predictor does not load the training loop, nor `--help` PyTorch.
 _MODULES = (
     "runtime.graphs",
-    "recipes.recipe",
+    "tasks",
     "runs.folder",
     "inference.predictor",
     "inference.streaming",

@@ -1,16 +1,15 @@
 """Starts a model from another run's weights."""
 
 import dataclasses
-from pathlib import Path
 
 import numpy as np
 from torch import nn
 
 from fastfusion.data import Dataset
 from fastfusion.errors import InputError
-from fastfusion.runs.folder import SPLIT, Run, first_misfit
+from fastfusion.runs.folder import SPLIT, Run
 from fastfusion.runs.split_record import SplitRecord, among
-from fastfusion.tasks.base import Task
+from fastfusion.tasks.base import Task, first_misfit
 
 
 def start_from(source: Run, task: Task, model: nn.Module) -> str:
@@ -39,11 +38,11 @@ def start_from(source: Run, task: Task, model: nn.Module) -> str:
     return f"Starting from {source.folder}, which knows {len(shared)} of these {len(task.classes)} classes."
 
 
-def seen_by_sources(task: Task) -> np.ndarray:
-    """Content hashes of the clips that the task's first weights have learned from, as far as their folders tell."""
-    records = [Path(source).expanduser() / SPLIT for source in task.source_runs]
-    seen = [SplitRecord.read(record).seen for record in records if record.exists()]
-    return np.unique(np.concatenate([np.empty(0, np.uint64), *seen]))
+def seen_by(lender: Run | None) -> np.ndarray:
+    """Content hashes of the clips that the first weights have learned from, as far as their folder tells."""
+    if lender is None or not (lender.folder / SPLIT).exists():
+        return np.empty(0, np.uint64)
+    return np.unique(SplitRecord.read(lender.folder / SPLIT).seen)
 
 
 def withhold_seen(dataset: Dataset, seen: np.ndarray) -> Dataset:

@@ -13,18 +13,19 @@ from fastfusion.errors import InputError
 from fastfusion.files import counted
 from fastfusion.inference.classifier import Ensemble
 from fastfusion.inference.evaluation import SPLIT_KEYS, Evaluation, Selection, Split, evaluate_selections
-from fastfusion.recipes.recipe import Recipe, load_recipe
+from fastfusion.recipes.recipe import Recipe
 from fastfusion.runs.folder import CHECKPOINT, METRICS, MODEL, RECIPE, SPLIT, Run, check_vacant, claimed, save_model
 from fastfusion.runs.selection import apply_split, load_data, with_data_path
 from fastfusion.runs.split_record import SplitRecord, copies_of_seen_clips, write_split
 from fastfusion.runtime import hardware
 from fastfusion.runtime.distributed import World
-from fastfusion.tasks.base import Task, task_class
+from fastfusion.tasks import load_recipe, task_class
+from fastfusion.tasks.base import Task
 from fastfusion.training.engine.checkpoint import Checkpoints
 from fastfusion.training.engine.learner import Learner
 from fastfusion.training.engine.loop import Loop
 from fastfusion.training.engine.monitor import Monitor
-from fastfusion.training.finetuning import seen_by_sources, start_from, withhold_seen
+from fastfusion.training.finetuning import seen_by, start_from, withhold_seen
 
 # These may differ when a run resumes. The data may move, too: its fingerprint is compared instead.
 _FREE_KEYS = ("description", "device", "cuda_graph", "checkpoint_seconds", "report", "data.path", "data.cache")
@@ -35,18 +36,18 @@ def train_run(recipe: Recipe, folder: Path, world: World, monitor: Monitor, *, r
     recipe = world.on_leader(lambda: _look_into(folder, recipe, resume))
 
     # Everything that the user's input can break comes before the folder is made, so that they can simply try again.
-    task, dataset, inherited = prepare(recipe, world)
+    task, dataset, lender = prepare(recipe, world)
     if finished := world.on_leader(lambda: _earlier_result(folder, recipe, dataset)):
         monitor.say(f"{folder} is already finished.")
         return finished
-    learner = build_learner(task, dataset, world, monitor)
+    learner = build_learner(task, dataset, lender, world, monitor)
     notes = _notes(learner, dataset)
     for note in notes:
         monitor.say_once(note)
 
     with ExitStack() as stack:
         world.on_leader(lambda: stack.enter_context(claimed(folder)))
-        world.on_leader(lambda: _begin(folder, recipe, dataset, inherited, resume))
+        world.on_leader(lambda: _begin(folder, recipe, dataset, seen_by(lender), resume))
         checkpoints = Checkpoints(folder / CHECKPOINT, recipe.checkpoint_seconds)
         loop = Loop(learner, dataset, checkpoints, checkpoints.restore(learner), monitor)
         monitor.say(_plan(loop))
@@ -56,16 +57,17 @@ def train_run(recipe: Recipe, folder: Path, world: World, monitor: Monitor, *, r
     return results
 
 
-def prepare(recipe: Recipe, world: World) -> tuple[Task, Dataset, np.ndarray]:
-    """The task, the data as the run will split it, and the hashes of the clips that its first weights have seen."""
+def prepare(recipe: Recipe, world: World) -> tuple[Task, Dataset, Run | None]:
+    """The task, the data as the run will split it, and the run that lends its first weights."""
     if recipe.batch_size % world.size:
         raise InputError(f"batch_size {recipe.batch_size} cannot be shared equally among {world.size} processes")
     dataset = apply_split(recipe, load_data(recipe))
     if len(dataset.classes) < 2:
         raise InputError(f"{recipe.data.path}: has one class, '{dataset.classes[0]}'; training needs at least two")
-    task = task_class(recipe.task).for_dataset(recipe, dataset, dataset.splits["train"])
-    inherited = seen_by_sources(task)
-    return task, withhold_seen(dataset, inherited), inherited
+    family = task_class(recipe.task)
+    lender = Run.open(source) if (source := family.lender_folder(recipe)) is not None else None
+    task = family.for_dataset(recipe, dataset, dataset.splits["train"], lender)
+    return task, withhold_seen(dataset, seen_by(lender)), lender
 
 
 def _look_into(folder: Path, recipe: Recipe, resume: bool) -> Recipe:
@@ -93,19 +95,20 @@ def _earlier_result(folder: Path, recipe: Recipe, dataset: Dataset) -> dict[str,
     return files.read_json(folder / METRICS) if trained and not unfinished else None
 
 
-def build_learner(task: Task, dataset: Dataset, world: World, monitor: Monitor) -> Learner:
+def build_learner(task: Task, dataset: Dataset, lender: Run | None, world: World, monitor: Monitor) -> Learner:
     recipe = task.recipe
     torch.manual_seed(recipe.seed)
     # Also when resuming, because a feed may compute features from the frozen part of these weights.
-    model = task.build_model(pretrained=recipe.init_from is None)
-    if recipe.init_from is not None:
-        monitor.say_once(start_from(Run.open(recipe.init_from), task, model))
+    model = task.build_model(pretrained=recipe.init_from is None, lender=lender)
+    if lender and recipe.init_from is not None:
+        monitor.say_once(start_from(lender, task, model))
     model.to(world.device)
     feed = task.feed(dataset, model, world.device, training=True)
     return Learner(task, model, feed, world, hardware.choose_dtype(recipe.precision, world.device))
 
 
 def _notes(learner: Learner, dataset: Dataset) -> list[str]:
+    recipe = learner.task.recipe
     train, validation, test = (dataset.splits[name] for name in ("train", "val", "test"))
     validating = f", {len(validation):,} to validate" if validation.size else ""
     notes = [
@@ -120,6 +123,8 @@ def _notes(learner: Learner, dataset: Dataset) -> list[str]:
         notes.append(f"{duplicates:,} of the {len(test):,} test clips are exact copies of {originals} clips.")
     if untrained := [dataset.classes[c] for c in np.setdiff1d(dataset.labels, dataset.labels[train])]:
         notes.append(f"These classes have no training clip: {', '.join(untrained)}.")
+    if late := [str(epoch) for epoch in recipe.optimizer.milestones if epoch >= recipe.epochs]:
+        notes.append(f"The run ends before the rate falls at the optimizer.milestones {', '.join(late)}.")
     return list(dict.fromkeys(notes))
 
 

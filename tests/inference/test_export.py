@@ -8,7 +8,7 @@ from scipy.special import softmax
 from fastfusion import training
 from fastfusion.errors import InputError
 from fastfusion.inference import export
-from fastfusion.tasks.skeleton import MAFormerTask
+from fastfusion.tasks.skeleton import SkeletonTask
 from tests.tiny_runs import skeleton_files, train
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -61,7 +61,7 @@ def test_the_file_holds_no_paths_of_this_machine(exported):
 
 def test_a_model_that_disagrees_is_not_written(exported, trained, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "_trace", lambda *arguments: exported.read_bytes())
-    monkeypatch.setattr(MAFormerTask, "logits", lambda self, model, inputs: model(inputs["skeleton"]) * 1.01)
+    monkeypatch.setattr(SkeletonTask, "logits", lambda self, model, inputs: model(inputs["skeleton"]) * 1.01)
     with pytest.raises(InputError, match="differ from PyTorch's"):
         training.export_onnx(trained, tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())

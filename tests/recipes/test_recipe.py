@@ -3,7 +3,7 @@ import re
 import pytest
 
 from fastfusion.errors import InputError
-from fastfusion.recipes.recipe import shipped_recipes
+from fastfusion.recipes.layers import shipped_recipes
 from fastfusion.settings import to_toml
 from fastfusion.training import load_recipe
 
@@ -103,3 +103,53 @@ def test_a_wrong_file_is_named_with_the_cause(content, message, tmp_path):
 def test_the_rate_follows_the_optimiser_unless_it_is_given():
     rates = [load_recipe("demo", o).optimizer.lr for o in ([], ["optimizer.name=adamw"], ["optimizer.lr=0.3"])]
     assert rates == [0.1, 0.005, 0.3]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides", "key"),
+    [
+        ("demo", "optimizer.milestones=5", "optimizer.milestones"),
+        ("demo", "optimizer.schedule=step", "optimizer.schedule"),
+        ("maformer-ntu60-xsub", "optimizer.milestones=[]", "optimizer.schedule"),
+        ("maformer-ntu60-xsub", "optimizer.schedule=cosine optimizer.milestones=5", "optimizer.milestones"),
+        ("maformer", "optimizer.nesterov=false", "optimizer.nesterov"),
+        ("demo", "input.rotation=0 input.rotation_axes=y", "input.rotation_axes"),
+        ("demo", "model.activation=tanh model.beta=2", "model.beta"),
+        ("maformer", "model.feed_forward=conv model.groups=4", "model.groups"),
+        ("maformer", "data.test_subjects=1 data.test_share=0.5", "data.test_share"),
+        ("ucfformer", "model.mcanet=false model.contrastive_weight=1", "model.contrastive_weight"),
+        ("ucfformer", "model.fusion=none model.layers=2", "model.layers"),
+        ("ucfformer", "input.skeleton.rotation=0 input.skeleton.rotation_axes=y", "input.skeleton.rotation_axes"),
+    ],
+)
+def test_a_setting_that_cannot_take_effect_is_refused(recipe, overrides, key):
+    with pytest.raises(InputError, match=f"'{key}' = .* has no effect"):
+        load_recipe(recipe, overrides.split())
+
+
+def test_leaving_the_step_schedule_drops_the_inherited_milestones(tmp_path):
+    (tmp_path / "mine.toml").write_text('extends = "maformer-ntu60-xsub"\n[optimizer]\nschedule = "cosine"')
+    for recipe in (
+        load_recipe(tmp_path / "mine.toml"),
+        load_recipe("maformer-ntu60-xsub", ["optimizer.schedule=cosine"]),
+        load_recipe("maformer-ntu60-xsub").with_changes({"optimizer": {"schedule": "cosine"}}),
+    ):
+        assert (recipe.optimizer.schedule, recipe.optimizer.milestones) == ("cosine", ())
+    assert load_recipe(tmp_path / "mine.toml", ["optimizer.schedule=step"]).optimizer.milestones == (60, 80)
+
+
+@pytest.mark.parametrize(("written", "meant"), [('schedule = "step"', "constant"), ("milestones = [3]", "cosine")])
+def test_only_a_runs_own_recipe_may_hold_a_setting_that_had_no_effect(written, meant, tmp_path):
+    (tmp_path / "recipe.toml").write_text(f"[optimizer]\n{written}")
+    with pytest.raises(InputError, match="has no effect"):
+        load_recipe(tmp_path / "recipe.toml")
+    (tmp_path / "split.json").touch()
+    optimizer = load_recipe(tmp_path / "recipe.toml").optimizer
+    assert (optimizer.schedule, optimizer.milestones) == (meant, ())
+    with pytest.raises(InputError, match="has no effect"):
+        load_recipe(tmp_path / "recipe.toml", [f"optimizer.{written}"])
+
+
+def test_a_rule_about_several_keys_names_their_table():
+    with pytest.raises(InputError, match=re.escape("in [input.skeleton], frames and frame_sampling do not apply")):
+        load_recipe("ucfformer", ["input.skeleton.frames=9"])

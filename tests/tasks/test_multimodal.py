@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import re
 import runpy
 import shutil
 import signal
@@ -16,8 +17,8 @@ import torch
 from fastfusion import data, training
 from fastfusion.errors import InputError
 from fastfusion.models.backbones import MAFormerBackbone, ResNet
-from fastfusion.recipes.recipe import shipped_recipes
-from fastfusion.tasks.base import task_class
+from fastfusion.recipes.layers import shipped_recipes
+from fastfusion.tasks import task_class
 from fastfusion.tasks.multimodal.presence import reveals_class
 from fastfusion.training.engine.signals import Interrupted
 from tests.data.files import ntu_pose, ntu_text, write
@@ -92,7 +93,8 @@ def test_the_general_recipe_takes_its_modalities_from_the_data_and_learns(sensor
     assert scores["top1"] >= 0.75
     assert list(scores["ablations"]) == ["without skeleton", "without inertial"]
     assert all(ablated["loss"] != scores["loss"] for ablated in scores["ablations"].values())
-    assert "modality" in (sensors_run / "report.html").read_text()
+    headings = re.findall(r"<h2>(.*?)</h2>", (sensors_run / "report.html").read_text())
+    assert {"Features by class", "Features by modality"} <= set(headings)
 
 
 def test_predict_equals_evaluate_on_whole_clips_and_on_those_that_lack_a_modality(video_run):
@@ -300,7 +302,7 @@ def test_the_maformer_backbone_trains_and_exports(clips, tmp_path):
     assert isinstance(training.Run.open(tmp_path / "run").build_model().backbones["skeleton"], MAFormerBackbone)
     pytest.importorskip("onnxruntime")
     assert training.export_onnx(tmp_path / "run", tmp_path / "model.onnx") < 1e-4
-    with pytest.raises(InputError, match="do not suit MAFormer"):
+    with pytest.raises(InputError, match="does not suit maformer"):
         train_ucfformer(tmp_path / "narrow", clips, "model.skeleton.widths=[8]", recipe="ucfformer-utd")
 
 

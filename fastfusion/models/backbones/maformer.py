@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fastfusion import layouts
 from fastfusion.models.maformer import MAFormer
+from fastfusion.models.registry import register_skeleton_backbone
 
 
 class MAFormerBackbone(nn.Module):
@@ -31,3 +32,8 @@ class MAFormerBackbone(nn.Module):
             raise ValueError(f"x must have shape [B, {self.steps}, C, window, V, P], not {list(x.shape)}")
         clips, present = rearrange(x, "b t c w v p -> b c (t w) v p"), None if mask is None else mask.any(1)
         return self.network.features(clips, present=present).unflatten(1, (self.steps, self.out_features))
+
+
+@register_skeleton_backbone("maformer")
+def build_backbone(layout: layouts.Layout, steps: int, *, keep_joints: bool, **options: Any) -> MAFormerBackbone:
+    return MAFormerBackbone(layout, steps, keep_parts=keep_joints, joint_embedding=True, mag=False, **options)

@@ -1,11 +1,13 @@
 """ST-GCN (Yan, Xiong and Lin, "Spatial Temporal Graph Convolutional Networks", AAAI 2018)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastfusion import layouts
+from fastfusion.models.registry import register_skeleton_backbone
 from fastfusion.models.skeleton_features import with_bones_and_motion
 from fastfusion.nn import BatchNormAct, ConvNormAct
 
@@ -108,3 +110,8 @@ class STGCN(nn.Module):
             x = block(x, self.graph, weight)
         x = x.permute(0, 2, 3, 1).unflatten(0, (-1, steps, persons))
         return x.mean((2, 3)).flatten(2) if self.keep_joints else x.mean((2, 3, 4))
+
+
+@register_skeleton_backbone("stgcn")
+def build_backbone(layout: layouts.Layout, steps: int, **options: Any) -> STGCN:
+    return STGCN(layout, **options)

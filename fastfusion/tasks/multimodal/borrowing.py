@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from fastfusion.errors import InputError
-from fastfusion.runs.folder import Run
 from fastfusion.settings import flatten, require_equal
-from fastfusion.tasks.base import Task
+from fastfusion.tasks.base import Lender, Task
 
 # Keys that do not change what weights compute.
 _FREE_KEYS = ("contrastive_weight", "backbones_from", "weights", "frozen")
@@ -15,7 +14,7 @@ _FREE_KEYS = ("contrastive_weight", "backbones_from", "weights", "frozen")
 _INPUT_KEYS = ("stream", "normalise", "stride")
 
 
-def backbone_weights(source: Run, task: Task) -> dict[str, dict[str, Tensor]]:
+def backbone_weights(source: Lender, task: Task) -> dict[str, dict[str, Tensor]]:
     """The state of each backbone that both runs have."""
     shared = [modality for modality in task.modalities if modality in source.task.modalities]
     if source.task.recipe.task != task.recipe.task or not shared:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from scipy.stats import chi2_contingency
 from torch import Tensor
 
 SIGNIFICANCE = 0.01
@@ -21,6 +20,8 @@ def reveals_class(present: np.ndarray, labels: np.ndarray) -> bool:
     counts = np.stack([np.bincount(classes, weights=chosen) for chosen in (present, ~present)])
     if not counts.sum(1).all():
         return False
+    from scipy.stats import chi2_contingency  # slow to import, and most runs never get here
+
     test = chi2_contingency(counts, correction=False, lambda_="log-likelihood")
     mutual_information = (test.statistic - test.dof) / (2 * len(labels))  # less what chance alone gives
     return bool(test.pvalue < SIGNIFICANCE and mutual_information >= LEAST_INFORMATION)

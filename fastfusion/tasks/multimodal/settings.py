@@ -1,31 +1,44 @@
 """The [model] and [input] tables of UCFFormer's recipes. docs/ucfformer.md describes each key."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from fastfusion.data.sampling.frame_cache import DEFAULT_GIGABYTES
 from fastfusion.data.sampling.settings import MultimodalSampling
 from fastfusion.errors import InputError
 from fastfusion.models.backbones.resnet import Architecture
+from fastfusion.models.registry import BACKBONES, NoSettings, skeleton_model
 from fastfusion.nn.ftmt import Fusion
-from fastfusion.settings import Count, NonNegative
+from fastfusion.settings import Count, Idle, NonNegative, Settings, Widths
+
+BACKBONE_KEYS = ("widths", "keep_joints", "bones_and_motion")
 
 
 @dataclass(frozen=True)
-class SkeletonBackbone:
-    architecture: Literal["stgcn", "maformer"] = "stgcn"
-    widths: tuple[Count, ...] = (64, 64, 64, 64, 128, 128, 128, 256, 256, 256)
+class SkeletonBackbone(Settings):
+    """A registered backbone reads `BACKBONE_KEYS`. Any other registered model has its own keys under `options`."""
+
+    architecture: str = "stgcn"
+    widths: Widths = (64, 64, 64, 64, 128, 128, 128, 256, 256, 256)
     keep_joints: bool = True
     bones_and_motion: bool = False
     frozen: bool = False
+    options: Any = field(default_factory=NoSettings)
 
-    def __post_init__(self) -> None:
-        if not self.widths:
-            raise InputError("'model.skeleton.widths' must list at least one width")
+    @classmethod
+    def field_types(cls, table: Mapping[str, Any]) -> dict[str, Any]:
+        name = str(table.get("architecture", cls.architecture)).lower()
+        model = None if name in BACKBONES else skeleton_model(name, "model.skeleton.architecture", BACKBONES)
+        return {"architecture": Literal[name], "options": model.settings if model else NoSettings}
+
+    def idle_keys(self) -> Iterator[Idle]:
+        for key in () if self.architecture in BACKBONES else BACKBONE_KEYS:
+            yield Idle(key, f"on {self.architecture}, whose keys are under 'options'", ("architecture",))
 
 
 @dataclass(frozen=True)
-class InertialBackbone:
+class InertialBackbone(Settings):
     filters: Count = 64
     hidden: Count = 128
     classic: bool = False
@@ -33,7 +46,7 @@ class InertialBackbone:
 
 
 @dataclass(frozen=True)
-class VideoBackbone:
+class VideoBackbone(Settings):
     architecture: Architecture = "resnet50"
     temporal_shift: bool = False
     weights: str = "imagenet"
@@ -41,7 +54,7 @@ class VideoBackbone:
 
 
 @dataclass(frozen=True)
-class ModelSettings:
+class ModelSettings(Settings):
     fusion: Fusion = "simultaneous"
     dim: Count = 512
     heads: Count = 8
@@ -55,8 +68,15 @@ class ModelSettings:
     rgb: VideoBackbone = field(default_factory=VideoBackbone)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.dim % self.heads:
-            raise InputError(f"'model.heads' must divide 'model.dim', but {self.heads} does not divide {self.dim}")
+            raise InputError(f"'heads' must divide 'dim', but {self.heads} does not divide {self.dim}")
+
+    def idle_keys(self) -> Iterator[Idle]:
+        if self.fusion == "none":
+            yield Idle("layers", 'while fusion is "none"', ("fusion",))
+        if not self.mcanet:
+            yield Idle("contrastive_weight", "without MCANet", ("mcanet",))
 
 
 @dataclass(frozen=True)

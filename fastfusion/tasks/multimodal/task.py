@@ -19,30 +19,25 @@ from fastfusion.data.sampling.multimodal import MultimodalSampler
 from fastfusion.data.sampling.settings import MultimodalSampling
 from fastfusion.errors import InputError
 from fastfusion.models import UCFFormer
-from fastfusion.models.backbones import STGCN, DeepConvLSTM, MAFormerBackbone, ResNet
+from fastfusion.models.backbones import DeepConvLSTM, ResNet
+from fastfusion.models.backbones.per_window import PerWindow
+from fastfusion.models.registry import BACKBONES, skeleton_model
 from fastfusion.models.ucfformer import mean_vote, voters
-from fastfusion.nn import fold_batch_norms
 from fastfusion.nn.ftmt import Fusion
 from fastfusion.recipes.recipe import Recipe
-from fastfusion.runs.folder import Run, first_misfit
-from fastfusion.tasks.base import Criterion, Feed, Inputs, Task
+from fastfusion.tasks.base import Criterion, Feed, Inputs, Lender, Probes, Task, first_misfit
 from fastfusion.tasks.multimodal import borrowing, deployment
 from fastfusion.tasks.multimodal.feed import FEATURES, ROWS, FrozenFeatures, MultimodalFeed
 from fastfusion.tasks.multimodal.presence import reveals_class, withhold
-from fastfusion.tasks.multimodal.settings import InputSettings, ModelSettings
+from fastfusion.tasks.multimodal.settings import BACKBONE_KEYS, InputSettings, ModelSettings
 
 IGNORED_LABEL = -100  # cross_entropy's default
 # Scores withhold a modality that reveals the class, so its classes must also be learned without it.
 REVEALING_DROPOUT = 0.5
 
 
-class UCFFormerTask(Task):
-    ModelSettings = ModelSettings
-    InputSettings = InputSettings
+class UCFFormerTask(Task, Probes):
     head = "classifiers"
-    paper_ablations = tuple(
-        f"model.fusion={fusion} model.mcanet={mcanet}" for mcanet in ("true", "false") for fusion in get_args(Fusion)
-    )
 
     def __init__(self, recipe: Recipe, classes: Sequence[str], facts: Mapping[str, Any]) -> None:
         super().__init__(recipe, classes, facts)
@@ -51,9 +46,21 @@ class UCFFormerTask(Task):
         self._checked_videos: tuple[object, dict[int, str]] = (None, {})
 
     @classmethod
-    def measure(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray) -> dict[str, Any]:
+    def tables(cls, name: str) -> dict[str, type]:
+        return {"model": ModelSettings, "input": InputSettings}
+
+    @classmethod
+    def paper_ablations(cls, recipe: Recipe) -> tuple[str, ...]:
+        return tuple(f"model.fusion={f} model.mcanet={on}" for on in ("true", "false") for f in get_args(Fusion))
+
+    @classmethod
+    def lender_folder(cls, recipe: Recipe) -> str | None:
         if recipe.init_from and recipe.model.backbones_from:
             raise InputError("give either 'init_from' or 'model.backbones_from', not both")
+        return recipe.init_from or recipe.model.backbones_from
+
+    @classmethod
+    def measure(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray, lender: Lender | None) -> dict[str, Any]:
         held = [modality for modality in dataset.modalities if dataset.has(modality)[train].any()]
         modalities = list(recipe.data.modalities or held)
         source = recipe.data.path or "the synthetic data"
@@ -68,18 +75,13 @@ class UCFFormerTask(Task):
         facts: dict[str, Any] = {"modalities": modalities, "revealing": revealing, "inertial": None}
         if "inertial" in modalities and dataset.inertial is not None:
             # A backbone taken from another run needs its input scaled as it was there.
-            lender = recipe.init_from or recipe.model.backbones_from
-            borrowed = lender and Run.open(lender).task.facts.get("inertial")
+            borrowed = lender and lender.task.facts.get("inertial")
             facts["inertial"] = borrowed or [values.tolist() for values in dataset.inertial.channel_statistics(train)]
         return facts
 
     @property
     def modalities(self) -> tuple[str, ...]:
         return self._modalities
-
-    @property
-    def source_runs(self) -> tuple[str, ...]:
-        return tuple(folder for folder in (self.recipe.init_from, self.recipe.model.backbones_from) if folder)
 
     def check_source(self, source: Task) -> None:
         borrowing.check_whole_model(source, self)
@@ -110,11 +112,9 @@ class UCFFormerTask(Task):
             )
         return notes
 
-    def build_model(self, *, pretrained: bool) -> UCFFormer:
+    def build_model(self, *, pretrained: bool, lender: Lender | None = None) -> UCFFormer:
         settings = self.recipe.model
-        borrowed = {}
-        if pretrained and settings.backbones_from is not None:
-            borrowed = borrowing.backbone_weights(Run.open(settings.backbones_from), self)
+        borrowed = borrowing.backbone_weights(lender, self) if pretrained and lender else {}
         backbones = {m: self._backbone(m, pretrained=pretrained and m not in borrowed) for m in self.modalities}
         for modality, weights in borrowed.items():
             if name := first_misfit(backbones[modality].state_dict(), weights):
@@ -170,10 +170,6 @@ class UCFFormerTask(Task):
             loss = loss + self.recipe.model.contrastive_weight * ops.contrastive_loss(similarity, paired)
         return loss, mean_vote(votes.detach(), mask)
 
-    def for_inference(self, model: nn.Module) -> nn.Module:
-        fold_batch_norms(model)
-        return model.eval()
-
     def ablations(self) -> dict[str, Callable[[Inputs], Inputs]]:
         modalities = self.modalities if len(self.modalities) > 1 else ()
         return {f"without {modality}": partial(_without, index) for index, modality in enumerate(modalities)}
@@ -217,17 +213,15 @@ class UCFFormerTask(Task):
         return DeepConvLSTM(self.format.inertial_channels, settings.filters, settings.hidden, classic=settings.classic)
 
     def _skeleton_backbone(self) -> nn.Module:
-        settings, layout = self.recipe.model.skeleton, self.format.layout
-        assert layout is not None
-        options: dict[str, Any] = {"in_channels": len(self.format.channels), "widths": settings.widths}
-        options["bones_and_motion"] = settings.bones_and_motion
-        if settings.architecture == "stgcn":
-            return STGCN(layout, keep_joints=settings.keep_joints, **options)
-        options |= {"keep_parts": settings.keep_joints, "joint_embedding": True, "mag": False}
+        settings, dim = self.recipe.model.skeleton, self.recipe.model.dim
         try:
-            return MAFormerBackbone(layout, self.sampling.steps, **options)
+            if settings.architecture not in BACKBONES:
+                return PerWindow(skeleton_model(settings.architecture).build(dim, self.format, settings.options), dim)
+            options = {key: getattr(settings, key) for key in BACKBONE_KEYS}
+            build = BACKBONES[settings.architecture]
+            return build(self.format.layout, self.sampling.steps, in_channels=len(self.format.channels), **options)
         except ValueError as error:
-            raise InputError(f"'model.skeleton.widths' do not suit MAFormer: {error}") from error
+            raise InputError(f"[model.skeleton] does not suit {settings.architecture}: {error}") from error
 
     @cached_property
     def cache(self) -> BoundedCache:

@@ -11,11 +11,11 @@ from fastfusion import files, settings
 from fastfusion.errors import InputError
 from fastfusion.inference.cost import model_cost
 from fastfusion.inference.evaluation import SPLIT_KEYS, Split
-from fastfusion.recipes.recipe import Recipe, load_recipe
+from fastfusion.recipes.recipe import NoEffectError, Recipe
 from fastfusion.runs.folder import METRICS
 from fastfusion.runs.selection import with_data_path
 from fastfusion.runtime.distributed import World, join_world
-from fastfusion.tasks.base import task_class
+from fastfusion.tasks import load_recipe, task_class
 from fastfusion.training.engine.monitor import Monitor
 from fastfusion.training.experiments.series import Level, seed_levels, train_members
 from fastfusion.training.experiments.statistics import difference
@@ -48,7 +48,7 @@ def ablate(
     """
     recipe = with_data_path(recipe if isinstance(recipe, Recipe) else load_recipe(recipe), data)
     folder = Path(out).expanduser()
-    changes = _distinct_changes(recipe, variants or task_class(recipe.task).paper_ablations)
+    changes = _distinct_changes(recipe, variants)
     subfolders = {_subfolder(number, name): change for number, (name, change) in enumerate(changes.items())}
     levels = [Level("variants", subfolders), *seed_levels(recipe, seeds)]
     with join_world(recipe.device) as world:
@@ -75,7 +75,7 @@ def ablate(
 def _distinct_changes(recipe: Recipe, variants: Sequence[str]) -> dict[str, dict[str, Any]]:
     changes: dict[str, dict[str, Any]] = {BASELINE: {}}
     recipes = [recipe]
-    for variant in variants:
+    for variant in variants or task_class(recipe.task).paper_ablations(recipe):
         overrides = _BEFORE_A_KEY.split(variant.strip())
         try:
             change = settings.parse_overrides(overrides)
@@ -85,20 +85,22 @@ def _distinct_changes(recipe: Recipe, variants: Sequence[str]) -> dict[str, dict
             if varied.data.path is not None:  # absolute, like that of --data
                 change = settings.merge(change, {"data": {"path": varied.data.path}})
         except InputError as error:
+            if isinstance(error, NoEffectError) and not variants:
+                continue
             raise InputError(f"the variant '{variant}': {error}") from None
         if varied not in recipes:
             recipes.append(varied)
             changes[" ".join(overrides)] = change
     if len(changes) == 1:
-        raise InputError("no variant differs from the recipe")
+        raise InputError("no variant differs from the recipe; give one with --vary")
     return changes
 
 
 def _plan(name: str, recipe: Recipe, world: World) -> _Plan:
     """Sets the run up as training will, so that a variant that cannot start is refused before any has been trained."""
     try:
-        task, dataset, _ = prepare(recipe, world)
-        build_learner(task, dataset, World(torch.device("cpu")), Monitor(quiet=True))
+        task, dataset, lender = prepare(recipe, world)
+        build_learner(task, dataset, lender, World(torch.device("cpu")), Monitor(quiet=True))
         cost = model_cost(task)
     except InputError as error:
         raise error if name == BASELINE else InputError(f"the variant '{name}': {error}") from None

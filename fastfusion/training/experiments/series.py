@@ -8,10 +8,11 @@ from fastfusion import files
 from fastfusion.data import STREAMS
 from fastfusion.errors import InputError
 from fastfusion.inference.evaluation import SPLIT_KEYS, Split, evaluate_runs
-from fastfusion.recipes.recipe import Recipe, load_recipe
+from fastfusion.recipes.recipe import Recipe
 from fastfusion.runs.folder import METRICS, SERIES, check_vacant, claimed, open_runs
 from fastfusion.runs.selection import load_data, subjects_of, with_data_path
 from fastfusion.runtime.distributed import World, join_world
+from fastfusion.tasks import load_recipe
 from fastfusion.training.engine.monitor import Monitor
 from fastfusion.training.experiments.statistics import mean_and_deviation
 from fastfusion.training.trainer import train_run
