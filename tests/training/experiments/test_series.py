@@ -28,7 +28,7 @@ def test_streams_are_ensembled_with_the_usual_weights(clips, tmp_path):
 def test_each_stream_is_fine_tuned_from_its_own(clips, tmp_path):
     train(tmp_path / "first", clips, "epochs=1", streams=True)
     train(tmp_path / "tuned", clips, "epochs=1", f"init_from={tmp_path / 'first'}", streams=True)
-    assert training.Run.open(tmp_path / "tuned" / "bone").task.source_runs == (str(tmp_path / "first" / "bone"),)
+    assert training.Run.open(tmp_path / "tuned" / "bone").task.recipe.init_from == str(tmp_path / "first" / "bone")
 
 
 def test_seeds_share_a_split_and_report_mean_and_deviation(clips, tmp_path):
