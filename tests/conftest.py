@@ -1,4 +1,6 @@
 import os
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,21 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_configure():
+    """Halves the interpreter's time: it patches all of `triton.language` again at every call of a helper function."""
+    if os.environ.get("TRITON_INTERPRET") != "1" or find_spec("triton") is None:
+        return
+    from triton.runtime import interpreter
+
+    patch_once = cache(interpreter._patch_lang)
+
+    def call_helper(self, *arguments, **options):
+        patch_once(self.fn)
+        return self.rewrite()(*arguments, **options)
+
+    interpreter.InterpretedFunction.__call__ = call_helper
 
 
 def pytest_runtest_setup(item):

@@ -9,7 +9,6 @@ from pathlib import Path
 from statistics import median, quantiles
 
 import torch
-from torch import Tensor
 
 from fastfusion.errors import InputError
 from fastfusion.files import write_json
@@ -18,8 +17,8 @@ from fastfusion.kernels.runtime.tuned import Offer, trying
 from fastfusion.kernels.runtime.tuned_table import FORMAT_VERSION, Changes, platform, read_table
 from fastfusion.tuning.calls import Call, calls_of
 from fastfusion.tuning.clock import Clock, graph_clock
-from fastfusion.verify.accuracy import judge, run_reference
-from fastfusion.verify.calls import as_tuple, differentiate, draw_arguments, fused
+from fastfusion.verify.calls import as_tuple, draw_arguments, fused
+from fastfusion.verify.rule import Error, assess
 
 LEAST_GAIN = 1.01
 CHECKED_SAMPLES = 2  # the batch size is no part of a compiled kernel, and float64 takes far more memory
@@ -54,14 +53,9 @@ class _Search:
         self.call, self.settled, self.clock = call, settled, clock
         self.whole, self.checked, self.outcome = call.case(), call.case(CHECKED_SAMPLES), Outcome(call.name)
 
-    def run_checked(self) -> dict[str, Tensor]:
+    def run_checked(self) -> list[Error]:
         arguments = draw_arguments(self.checked, self.call.dtype, self.call.device)
-        return differentiate(fused(self.checked)(**arguments), arguments)
-
-    @cached_property
-    def references(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        run = partial(run_reference, self.checked, self.call.dtype, self.call.device)
-        return run(widen=False), run(widen=True)
+        return assess(self.checked, self.call.dtype, fused(self.checked)(**arguments), arguments)
 
     @cached_property
     def step(self) -> Callable[[Changes], None]:
@@ -90,8 +84,7 @@ class _Search:
     def fault(self, changes: Changes) -> str | None:
         """Why a call cannot have these changes."""
         with trying(changes), _fresh_buffers_hold_nan():
-            result = self.run_checked()
-        errors = judge(result, *self.references, self.call.dtype)
+            errors = self.run_checked()
         faults = (f"{e.tensor} is off by {e.fused:.1e}, and may be by {e.allowed:.1e}" for e in errors if not e.passed)
         return next(faults, None)
 

@@ -1,6 +1,7 @@
 """Runs a case forward and backward, on the kernels or on the reference."""
 
 from collections.abc import Callable
+from random import Random
 from typing import Any
 
 import torch
@@ -12,16 +13,25 @@ from fastfusion.verify.case import Case
 Arguments = dict[str, Any]
 
 
-def draw_arguments(case: Case, dtype: torch.dtype, device: torch.device | str, widen: bool = False) -> Arguments:
-    """The same values on every call. `widen` gives them in float64, after rounding them to `dtype`."""
+def draw_arguments(
+    case: Case, dtype: torch.dtype, device: torch.device | str, widened: torch.dtype | None = None, rounding: int = 0
+) -> Arguments:
+    """The same values on every call. They are rounded to `dtype`, and then `widened` to another if that is given.
+
+    Each `rounding` but 0 first scales every tensor by a factor within 3% of 1. The problem stays as hard as it was,
+    and constants and zeros stay so, but all its rounding errors fall anew.
+    """
+    factors = Random(rounding)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         arguments = case.draw()
     for name, value in arguments.items():
         if isinstance(value, Tensor) and value.is_floating_point():
             stays_float32 = isinstance(value, torch.nn.Parameter) or name in case.buffers
-            rounded = value.detach().to(device, torch.float32 if stays_float32 else dtype, copy=True)
-            arguments[name] = (rounded.double() if widen else rounded).requires_grad_(name not in case.buffers)
+            scaled = value.detach() * (factors.uniform(0.97, 1.03) if rounding else 1.0)
+            rounded = scaled.to(device, torch.float32 if stays_float32 else dtype)
+            held = rounded.to(torch.promote_types(rounded.dtype, widened or dtype))
+            arguments[name] = held.requires_grad_(name not in case.buffers)
         elif isinstance(value, Tensor):
             arguments[name] = value.to(device)
     return arguments
@@ -55,12 +65,12 @@ def incoming_gradient(output: Tensor) -> Tensor:
 def differentiate(
     outputs: Tensor | tuple[Tensor, ...], arguments: Arguments, incoming: Callable[[Tensor], Tensor] = incoming_gradient
 ) -> dict[str, Tensor]:
-    """By name: the outputs, each argument's gradient ("d" + its name), and the final value of each float buffer."""
+    """By name: the outputs, each argument's gradient ("d" + its name), and the final value of each buffer."""
     outputs = as_tuple(outputs)
     results = {f"out{index or ''}": output.detach() for index, output in enumerate(outputs)}
-    floating = {name: x for name, x in arguments.items() if isinstance(x, Tensor) and x.is_floating_point()}
-    inputs = {name: x for name, x in floating.items() if x.requires_grad}
+    numbers = {name: x for name, x in arguments.items() if isinstance(x, Tensor) and x.dtype != torch.bool}
+    inputs = {name: x for name, x in numbers.items() if x.requires_grad}
     live = [output for output in outputs if output.requires_grad]
     gradients = torch.autograd.grad(live, list(inputs.values()), [incoming(y) for y in live], materialize_grads=True)
     results |= {f"d{name}": gradient for name, gradient in zip(inputs, gradients, strict=True)}
-    return results | {name: x for name, x in floating.items() if name not in inputs}
+    return results | {name: x for name, x in numbers.items() if name not in inputs}

@@ -1,7 +1,7 @@
 """The contract of every operator, checked for each row of the table in `fastfusion.verify.cases`."""
 
 import inspect
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from fastfusion import ops, reference, use_backend
 from fastfusion.kernels.runtime.launch import launches
 from fastfusion.verify import all_cases, check, runnable
-from fastfusion.verify.accuracy import judge, run_reference
-from fastfusion.verify.calls import as_tuple, differentiate, draw_arguments, function, fused, incoming_gradient, literal
+from fastfusion.verify.calls import as_tuple, differentiate, draw_arguments, function, fused, incoming_gradient
+from fastfusion.verify.rule import assess, beside_float64, hold_to_rule
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
@@ -23,6 +23,7 @@ TYPICAL = [case for case in CASES if case.batched and not case.gpu_only]
 typical = pytest.mark.parametrize("case", TYPICAL, ids=lambda case: case.name)
 # Where an operator's scratch space dwarfs a tiny sample, a full-sized one is repeated instead.
 REPEATABLE = {case.operator: case for case in sorted(CASES, key=lambda case: case.gpu_only) if case.batched}
+del REPEATABLE["contrastive_loss"]  # its output has no batch axis
 
 
 def draw(case, dtype=torch.float32, device=DEVICE):
@@ -54,9 +55,8 @@ def assert_same_bits(result, expected):
     torch.testing.assert_close(result, expected, rtol=0, atol=0, check_device=False)
 
 
-def assert_accurate(case, result, dtype=torch.float32):
-    plain, exact = (run_reference(case, dtype, DEVICE, widen) for widen in (False, True))
-    assert [error for error in judge(result, plain, exact, dtype) if not error.passed] == []
+def assert_accurate(case, outputs, arguments, dtype=torch.float32, incoming=incoming_gradient):
+    assert [error for error in assess(case, dtype, outputs, arguments, incoming) if not error.passed] == []
 
 
 def test_every_operator_has_a_reference_and_rows():
@@ -103,7 +103,7 @@ def test_any_strides_and_nothing_is_changed(case, poisoned):
         incoming.append(scattered(incoming_gradient(y)))
         return incoming[-1]
 
-    assert_accurate(case, run(case, arguments, scattered_gradient))
+    assert_accurate(case, fused(case)(**arguments), arguments, incoming=scattered_gradient)
     for name, x in tensors(draw(case)).items():
         if name not in case.buffers:
             torch.testing.assert_close(arguments[name], x, rtol=0, atol=0, equal_nan=True)
@@ -112,12 +112,8 @@ def test_any_strides_and_nothing_is_changed(case, poisoned):
 
 @typical
 def test_expanded_gradients(case):
-    def expanded(y):
-        return y.new_ones(()).expand_as(y)
-
-    wide = draw_arguments(case, torch.float32, DEVICE, widen=True)
-    plain, exact = (differentiate(literal(case)(**a), a, expanded) for a in (draw(case), wide))
-    assert [e for e in judge(run(case, draw(case), expanded), plain, exact, torch.float32) if not e.passed] == []
+    arguments = draw(case)
+    assert_accurate(case, fused(case)(**arguments), arguments, incoming=lambda y: y.new_ones(()).expand_as(y))
 
 
 @typical
@@ -125,7 +121,7 @@ def test_autocast(case):
     arguments = draw(case, HALF)
     with torch.autocast(DEVICE.type, HALF):
         outputs = fused(case)(**arguments)
-    assert_accurate(case, differentiate(outputs, arguments), HALF)
+    assert_accurate(case, outputs, arguments, HALF)
 
 
 @typical
@@ -138,7 +134,7 @@ def test_compiles_as_one_graph(case):
     with use_backend("fused"):
         outputs = torch.compile(lambda a: operator(**a), fullgraph=True, backend=backend)(arguments)
     assert launches.total() > before
-    assert_accurate(case, differentiate(outputs, arguments))
+    assert_accurate(case, outputs, arguments)
 
 
 class Recorder(TorchDispatchMode):
@@ -178,7 +174,7 @@ def test_offloading_may_change_the_strides_of_saved_tensors(case):
     arguments = draw(case)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
         outputs = fused(case)(**arguments)
-    assert_accurate(case, differentiate(outputs, arguments))
+    assert_accurate(case, outputs, arguments)
 
 
 @typical
@@ -248,12 +244,9 @@ def test_second_gpu(case):
     assert_same_bits(run(case, draw(case, device="cuda:1")), baseline(case))
 
 
-def repeated(case, times, dtype):
-    def repeat(x):
-        order = [0, *sorted(range(1, x.ndim), key=lambda axis: -x.stride(axis))]  # keeps the memory format
-        return x.permute(order).repeat(times, *[1] * (x.ndim - 1)).movedim(list(range(x.ndim)), order)
-
-    return changed(draw(case, dtype), repeat, case.batched)
+def repeat(x, times):
+    order = [0, *sorted(range(1, x.ndim), key=lambda axis: -x.stride(axis))]  # keeps the memory format
+    return x.permute(order).repeat(times, *[1] * (x.ndim - 1)).movedim(list(range(x.ndim)), order)
 
 
 @pytest.mark.gpu
@@ -264,30 +257,48 @@ def test_a_new_batch_size_does_not_recompile(case, monkeypatch):
     run(case, draw(case))
     compiled = []
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda src, **_: compiled.append(src.name))
-    for arguments in (repeated(case, 3, torch.float32), repeated(case, 16, torch.float32)):
-        run(case, arguments)
+    for times in (3, 16):
+        run(case, changed(draw(case), partial(repeat, times=times), case.batched))
     run(case, changed(draw(case), lambda x: x[:1], case.batched))
     assert compiled == []
+
+
+class Linear(torch.autograd.Function):
+    """`there(x)`, with `back(gradient)` as its backward pass."""
+
+    @staticmethod
+    def forward(ctx, x, there, back):
+        ctx.back = back
+        return there(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.back(gradient), None, None
+
+
+def assert_the_last_repeat_is_accurate(case, times):
+    """A repeated batch repeats its results, up to the last sample."""
+    arguments = draw(case, HALF)
+    many, last = partial(repeat, times=times), lambda x: x[-len(x) // times :].clone()
+    repeats = {name: Linear.apply(arguments[name], many, last) for name in case.batched}
+    outputs = tuple(Linear.apply(y, last, many) for y in as_tuple(fused(case)(**arguments | repeats)))
+    pairs = beside_float64(case, outputs, arguments, draw_arguments(case, HALF, DEVICE, torch.float64))
+    by_sample = {name: pairs[name] for name in ("out", *(f"d{name}" for name in case.batched)) if name in pairs}
+    assert [error for error in hold_to_rule(case, HALF, by_sample) if not error.passed] == []
+
+
+@pytest.mark.parametrize("case", [case for case in TYPICAL if "norm" in case.operator], ids=lambda case: case.name)
+def test_a_repeated_batch(case):
+    assert_the_last_repeat_is_accurate(case, 2)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", REPEATABLE.values(), ids=lambda case: case.name)
 def test_more_than_65535_programs_and_2_to_the_31_elements(case):
-    """A repeated batch repeats its results, up to the last sample."""
     if torch.cuda.get_device_properties(DEVICE).total_memory < 70 * 2**30:
         pytest.skip("needs 70 GiB of GPU memory")
     arguments = draw(case, HALF)
-    expected = run(case, arguments)
-    if expected["out"].ndim == 0:
-        pytest.skip("the output has no batch axis")
-    batch, largest = len(expected["out"]), max(expected["out"].numel(), *(arguments[n].numel() for n in case.batched))
-    times = max(2**31 // largest + 2, 1 if case.gpu_only else 65536 // batch + 1)
-    result = run(
-        case, repeated(case, times, HALF), lambda y: incoming_gradient(y[:batch]).repeat(times, *[1] * (y.ndim - 1))
-    )
-    names = ["out", *(f"d{name}" for name in case.batched if f"d{name}" in result)]
-    last = {name: result.pop(name)[-batch:].clone() for name in names}
-    del result
+    out = as_tuple(fused(case)(**arguments))[0]
+    largest = max(out.numel(), *(arguments[name].numel() for name in case.batched))
+    assert_the_last_repeat_is_accurate(case, max(2**31 // largest + 2, 1 if case.gpu_only else 65536 // len(out) + 1))
     torch.cuda.empty_cache()
-    plain, exact = (run_reference(case, HALF, DEVICE, widen) for widen in (False, True))
-    assert [e for e in judge(last, plain, {name: exact[name] for name in names}, HALF) if not e.passed] == []

@@ -38,7 +38,7 @@ def test_ema_weights_load_and_give_the_same_function(backend):
 
 @pytest.mark.parametrize("case", [case for case in CASES if not case.gpu_only], ids=lambda case: case.name)
 def test_the_collapsed_form_is_exact(case):
-    first, second = (draw_arguments(case, torch.float32, "cpu", widen=True) for _ in range(2))
+    first, second = (draw_arguments(case, torch.float32, "cpu", torch.float64) for _ in range(2))
     collapsed = differentiate(getattr(ops, case.operator)(**first), first)
     literal = differentiate(getattr(reference, case.operator)(**second), second)
     torch.testing.assert_close(collapsed, literal, rtol=1e-8, atol=1e-8)

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from fastfusion import ops, reference, use_backend
-from fastfusion.verify.accuracy import judge, run_reference
 from fastfusion.verify.calls import differentiate, draw_arguments
 from fastfusion.verify.cases.pooled_attention import CASES
+from fastfusion.verify.rule import assess
 
 
 def test_the_reference_is_the_formula():
@@ -68,20 +68,20 @@ def test_a_single_token_may_start_at_an_odd_offset():
     torch.testing.assert_close(ops.pooled_attention_packed(qk, x), reference.pooled_attention_packed(qk, x))
 
 
-def lean(case, dtype, widen=False):
-    arguments = draw_arguments(case, dtype, "cpu", widen)
+def lean(case, arguments):
     with mock.patch.object(sys.modules["fastfusion.ops.pooled_attention"], "plain_attention_map", None):
-        return differentiate(getattr(ops, case.operator)(**arguments), arguments)
+        return getattr(ops, case.operator)(**arguments)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if not case.gpu_only], ids=lambda case: case.name)
 def test_the_lean_form_is_exact(case):
-    literal = run_reference(case, torch.float32, "cpu", widen=True)
-    torch.testing.assert_close(lean(case, torch.float32, widen=True), literal, rtol=1e-8, atol=1e-8)
+    first, second = (draw_arguments(case, torch.float32, "cpu", torch.float64) for _ in range(2))
+    literal = differentiate(getattr(reference, case.operator)(**second), second)
+    torch.testing.assert_close(differentiate(lean(case, first), first), literal, rtol=1e-8, atol=1e-8)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_lean_form_keeps_the_tolerance_rule_at_maformers_shape(dtype):
     (case,) = (case for case in CASES if case.label == "MAFormer, width 64")
-    plain, exact = (run_reference(case, dtype, "cpu", widen) for widen in (False, True))
-    assert [error for error in judge(lean(case, dtype), plain, exact, dtype) if not error.passed] == []
+    arguments = draw_arguments(case, dtype, "cpu")
+    assert [error for error in assess(case, dtype, lean(case, arguments), arguments) if not error.passed] == []

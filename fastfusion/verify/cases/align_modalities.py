@@ -39,13 +39,12 @@ CASES = [
     _case("one modality", partial(_draw, 2, 1, 3, 8)),
     _case("one step, 3 channels", partial(_draw, 3, 2, 1, 3)),
     _case("67 steps, 129 channels", partial(_draw, 2, 2, 67, 129)),
-    _case("66 programs in a sample", partial(_draw, 1, 2, 66, 2049), dtypes=SINGLE),
+    _case("66 programs in a sample", partial(_draw, 1, 2, 66, 2049)),
     _case("16,384 channels", partial(_draw, 1, 2, 2, 16384), compiled_offline=SINGLE),
     _case("absent tokens", partial(_absent, 3, 5, 7, 24), compiled_offline=HALF),
     _case("absent tokens, 71 steps", partial(_absent, 2, 3, 71, 96), compiled_offline=HALF),
     _case("mean 1,000", partial(_draw, 2, 3, 4, 64, mean=1000.0)),
     _case("constant", partial(_draw, 2, 3, 4, 16, mean=2.0, deviation=0.0)),
     _case("all zero", partial(_draw, 2, 3, 4, 16, deviation=0.0)),
-    # These gradients reach 1e8, which float16 cannot hold.
-    _case("norms below 1e-8", _some_tiny, dtypes=(torch.float32, torch.bfloat16)),
+    _case("norms below 1e-8", _some_tiny),
 ]

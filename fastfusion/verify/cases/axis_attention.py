@@ -69,7 +69,8 @@ CASES = [
     _case("257 tokens, some absent", (1, 2, 257, 1, 16), "time", offline=HALF + SINGLE, absent=True),
     _case("3,001 tokens, some absent", (2, 2, 3001, 2, 64), "time", absent=True, gpu_only=True),
     _case("logits of ±1e4", (2, 3, 4, 2, 16), "modality", values=lambda x: 55 * x),
-    _case("mean 1,000", (2, 3, 4, 2, 16), "time", values=lambda x: x + 1000, scale=1e-3),
+    _case("mean 1,000", (2, 3, 4, 2, 16), "time", values=lambda x: x + 1000),
+    _case("mean 1,000, a small scale", (2, 3, 4, 2, 16), "time", values=lambda x: x + 1000, scale=1e-3),
     _case("constant q and k", (1, 3, 4, 2, 16), "time", values=torch.ones_like),
     _case("all-zero q and k", (1, 3, 4, 2, 16), "modality", values=torch.zeros_like),
 ]

@@ -50,7 +50,7 @@ def _draw_bias_act() -> dict[str, Any]:
 
 
 PLAIN = {"residual": None, "input_bias": None, "negative_slope": 1.0}
-NO_BIAS = {"input_bias": None}  # the reference adds it to x, and that rounding would excuse too much
+NO_BIAS = {"input_bias": None}  # sharper, since the reference rounds x + input_bias and the kernels do not
 
 CASES = [
     row("3×8×2×5", (3, 8, 2, 5), batched=("x", "residual")),
@@ -66,16 +66,11 @@ CASES = [
     row("sample weights, evaluation", (2, 8, 5), weights=(0, 2), changes={"training": False}),
     row("every sample absent", (2, 8, 5), weights=(0, 0)),
     row("mean 1,000", (4, 16, 300), lambda shape: 1000 + torch.randn(shape), changes=PLAIN),
-    row("constant", (4, 16, 30), lambda shape: torch.full(shape, 0.75), changes=NO_BIAS),
-    row("zeros", (4, 16, 30), torch.zeros, changes=NO_BIAS),
-    row("MAFormer", (16, 256, 20, 150), changes={"negative_slope": 1.0}, gpu_only=True),
-    # Among this many float32 values one rounds across the kink, where the gradient jumps; which one is chance.
-    row(
-        "MAFormer, with its activation",
-        (2, 256, 20, 150),
-        dtypes=(torch.float16, *BFLOAT16),
-        gpu_only=True,
-        compiled_offline=BFLOAT16,
-    ),
+    row("mean 1,000, with everything", (4, 16, 300), lambda shape: 1000 + torch.randn(shape)),
+    row("constant", (4, 16, 30), lambda shape: torch.full(shape, 0.75)),
+    row("constant, no input bias", (4, 16, 30), lambda shape: torch.full(shape, 0.75), changes=NO_BIAS),
+    row("zeros", (4, 16, 30), torch.zeros),
+    row("zeros, no input bias", (4, 16, 30), torch.zeros, changes=NO_BIAS),
+    row("MAFormer", (16, 256, 20, 150), gpu_only=True, compiled_offline=BFLOAT16),
     Case("bias_act", "4×5×3", _draw_bias_act, batched=("x", "residual"), compiled_offline=BFLOAT16),
 ]

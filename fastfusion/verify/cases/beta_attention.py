@@ -10,7 +10,6 @@ from torch import Tensor
 from fastfusion.verify.case import Case
 
 HALF, SINGLE = (torch.bfloat16,), (torch.float32,)
-SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 
 def _draw(
@@ -62,25 +61,21 @@ def _constant_values(length: int) -> dict[str, Any]:
     return call | {"v": torch.ones_like(call["v"])}
 
 
-def _large_logits(label: str, length: int, **options: Any) -> list[Case]:
-    """With RoPE only in float32. Rounding turned rows to 16 bits moves such logits by more than 1, in plain PyTorch
-    too, and the rule would compare two results that are both noise."""
-    draw = partial(_draw, length, length, 16, beta=0.5, **options)
-    return [
-        Case("beta_attention", f"{label}, {length} tokens", draw, dtypes=SINGLE),
-        Case("beta_attention", f"{label}, no RoPE, {length} tokens", partial(draw, rope=False), dtypes=SIXTEEN_BITS),
-    ]
-
-
 def _extremes(length: int) -> list[Case]:
+    """Rounding turned rows to 16 bits moves huge logits by more than 1, so the rows without RoPE are the sharper."""
     case = partial(_case, beta=0.5)
+    sizes, large, offset = (length, length, 16), lambda x: 55 * x, lambda x: x + 1000
     return [
-        *_large_logits("logits of ±1e4", length, values=lambda x: 55 * x),
-        *_large_logits("mean 1,000", length, values=lambda x: x + 1000, scale=1e-3),
-        case(f"constant q and k, {length} tokens", length, length, 16, values=torch.ones_like, rope=False),
+        case(f"logits of ±1e4, {length} tokens", *sizes, values=large),
+        case(f"logits of ±1e4, no RoPE, {length} tokens", *sizes, values=large, rope=False),
+        case(f"mean 1,000, {length} tokens", *sizes, values=offset),
+        case(f"mean 1,000, a small scale, {length} tokens", *sizes, values=offset, scale=1e-3),
+        case(f"mean 1,000, a small scale, no RoPE, {length} tokens", *sizes, values=offset, scale=1e-3, rope=False),
+        case(f"constant q and k, {length} tokens", *sizes, values=torch.ones_like),
+        case(f"constant q and k, no RoPE, {length} tokens", *sizes, values=torch.ones_like, rope=False),
         Case("beta_attention", f"constant v, {length} tokens", partial(_constant_values, length)),
-        case(f"all-zero q and k, {length} tokens", length, length, 16, values=torch.zeros_like),
-        case(f"masked, β = 0, {length} tokens", length, length, 16, masked=True, beta=0.0),
+        case(f"all-zero q and k, {length} tokens", *sizes, values=torch.zeros_like),
+        case(f"masked, β = 0, {length} tokens", *sizes, masked=True, beta=0.0),
         case(
             f"masked, causal, learned β, {length} tokens", length, 16, heads=2, masked=True, causal=True, learned=True
         ),
@@ -109,8 +104,9 @@ CASES = [
     _case("197 tokens, D = 64", 197, 64),
     _case("1 query, 300 keys", 1, 300, 32, heads=2),
     _case("70 queries, 199 keys, causal", 70, 199, 72, causal=True),
-    _case("199 queries, 70 keys, causal", 199, 70, 6, heads=2, causal=True, learned=True),
+    _case("199 queries, 70 keys, causal", 199, 70, 6, causal=True, learned=True),
     _case("1,024 tokens, D = 64", 1024, 64, heads=4, beta=50.0, gpu_only=True),
+    _case("1,024 tokens, D = 64, learned β", 1024, 64, heads=4, learned=True, gpu_only=True),
     _case("1,030 tokens, D = 80", 1030, 80, heads=3, gpu_only=True),
     _case("2,053 tokens, D = 128, causal", 2053, 2053, 128, heads=2, causal=True, gpu_only=True),
     _case("RoPE up to position 32,767", 16, 32768, 64, values=lambda x: 2 * x, gpu_only=True),

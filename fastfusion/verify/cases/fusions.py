@@ -1,6 +1,7 @@
 """The fusions across operators that the modules use. Their inputs are drawn as for the operators that they join."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from fastfusion.verify.case import Case
 from fastfusion.verify.cases import batch_norm_act, csa
 
 BFLOAT16, FLOAT32 = (torch.bfloat16,), (torch.float32,)
-_BUFFERS = ("running_mean", "running_var", "sample_weight", "encoding")
+_BUFFERS = ("running_mean", "running_var", "sample_weight", "batches", "encoding")
 
 
 def _apart(outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -43,6 +44,11 @@ def _row(fusion: Callable[..., Any], label: str, draw: Callable[[], dict[str, An
 def _twice(label: str, **options: Any) -> Case:
     (case,) = (case for case in batch_norm_act.CASES if case.label == label)
     return _row(_normalise_twice, label, case.draw, **options)
+
+
+def _counting(case: Case) -> Case:
+    """With a module's count of training batches, which the kernels keep."""
+    return replace(case, label=f"{case.label}, counted", draw=lambda: case.draw() | {"batches": torch.tensor(7)})
 
 
 def _csa(
@@ -92,35 +98,30 @@ def _stacked_axis_attention(qkv: Tensor, mask: Tensor | None) -> Tensor:
 
 
 CONSTANT = {"values": lambda shape: torch.full(shape, 0.75)}
-LINEAR = {"negative_slope": 1.0}  # among many float32 values, one would round across the kink
 
 CASES = [
     _twice("3×8×2×5", batched=("x", "residual")),
-    _twice("evaluation"),
+    _counting(_twice("evaluation")),
     _twice("alone, on [B,C]"),
-    _twice("ReLU, one past a tile"),
+    _counting(_twice("ReLU, one past a tile")),
     _twice("contiguous", compiled_offline=BFLOAT16),
     _twice("sample weights, NaN in absent samples", compiled_offline=FLOAT32),
     _twice("mean 1,000"),
-    _twice("MAFormer", gpu_only=True),
-    _twice(
-        "MAFormer, with its activation", dtypes=(torch.float16, *BFLOAT16), gpu_only=True, compiled_offline=BFLOAT16
-    ),
+    _twice("MAFormer", gpu_only=True, compiled_offline=BFLOAT16),
     _csa("2×8×2×3", (2, 8, 2, 3), 4, batched=("x", "residual")),
     _csa("one consumer, 3 channels in a group, several blocks", (1, 51, 3, 10), 3, changes={"outputs": 1}),
     _csa(
         "evaluation, contiguous", (2, 8, 3, 5), 4, {"memory_format": torch.contiguous_format}, None, {"training": False}
     ),
-    _csa("sample weights", (3, 8, 2, 5), 2, weights=(3, 0, 0.5)),
-    _csa("mean 1,000", (1, 16, 5, 7), 4, {"values": lambda shape: 1000 + torch.randn(shape)}, dtypes=FLOAT32),
+    _counting(_csa("sample weights", (3, 8, 2, 5), 2, weights=(3, 0, 0.5))),
+    _csa("mean 1,000", (1, 16, 5, 7), 4, {"values": lambda shape: 1000 + torch.randn(shape)}),
     _csa("constant", (1, 16, 3, 5), 4, CONSTANT),
     _csa("zeros", (1, 16, 3, 5), 4, {"values": torch.zeros}),
-    _csa("MAFormer, width 64", (3, 64, 20, 150), 4, weights=(1, 0, 2), changes=LINEAR, gpu_only=True),
+    _csa("MAFormer, width 64", (3, 64, 20, 150), 4, weights=(1, 0, 2), gpu_only=True),
     _csa(
         "MAFormer, width 256",
         (2, 256, 20, 150),
         16,
-        changes=LINEAR,
         batched=("x", "residual"),
         gpu_only=True,
         compiled_offline=BFLOAT16,

@@ -34,9 +34,7 @@ CASES = [
     _case("prime sizes, GELU", partial(_stack, 3, 19, 67, outputs=37, gelu=True)),
     _case("a classifier's few rows", partial(_draw, 8, 272, outputs=27, gelu=True), compiled_offline=_half),
     _case("many rows", partial(_draw, 1031, 16, outputs=16, gelu=True), compiled_offline=_half),
-    _case(
-        "many deep rows", partial(_stack, 2, 513, 128, outputs=3, gelu=True), dtypes=_single, compiled_offline=_single
-    ),
+    _case("many deep rows", partial(_stack, 2, 513, 128, outputs=3, gelu=True), compiled_offline=_single),
     _case("one of everything", partial(_draw, 1, outputs=1)),
     _case("weights in the input's dtype", partial(_draw, 20, 32, outputs=16, master=False)),
     _case("inputs of ±1e4, GELU", partial(_draw, 20, 16, outputs=16, gelu=True, spread=2e3)),

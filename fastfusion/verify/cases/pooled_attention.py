@@ -65,7 +65,8 @@ CASES = [
     _case("tanh", (1, 2, 19, 2, 8, 8), changes={"activation": "tanh", "beta": 1.0}, compiled_offline=BFLOAT16),
     _case("tanh of small scores", (1, 2, 5, 1, 4, 8), changes={"activation": "tanh", "beta": 1.0, "scale": 1e-3}),
     _case("ReLU", (1, 2, 19, 2, 8, 8), changes={"activation": "relu", "beta": 1.0}),
-    _case("logits of ±1e4", (1, 2, 19, 2, 8, 8), shared_logit=1e4, changes={"bias": None, "rope": False}),
+    _case("logits of ±1e4", (1, 2, 19, 2, 8, 8), shared_logit=1e4),
+    _case("logits of ±1e4, none one-hot", (1, 2, 19, 2, 8, 8), shared_logit=1e4, changes={"bias": None, "rope": False}),
     _case("zeros", (1, 2, 19, 2, 8, 8), size=0.0, changes={"bias": None}),
     _case("MAFormer, width 64", (2, 20, 150, 3, 16, 64), gpu_only=True, compiled_offline=FLOAT32),
     *(
@@ -75,7 +76,7 @@ CASES = [
     _case("MAFormer, width 256", (2, 20, 150, 3, 64, 256), gpu_only=True, compiled_offline=BFLOAT16),
     _case("MAFormer, 20 joints", (2, 8, 120, 3, 64, 128), gpu_only=True, compiled_offline=BFLOAT16),
     _case("MAFormer, 33 joints", (2, 8, 198, 3, 32, 64), gpu_only=True),
-    _case("90 tokens", (2, 4, 90, 3, 32, 64), gpu_only=True, compiled_offline=BFLOAT16),
+    _case("90 tokens", (2, 4, 90, 1, 32, 64), gpu_only=True, compiled_offline=BFLOAT16),
     _case("60 tokens", (2, 4, 60, 3, 32, 64), gpu_only=True, compiled_offline=(*BFLOAT16, *FLOAT32)),
     _case("4,096 tokens", (1, 2, 4096, 1, 16, 16), gpu_only=True),
 ]
