@@ -147,12 +147,13 @@ def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def require_equal(earlier: Any, now: Any, prefix: str = "", ignore: Collection[str] = ()) -> None:
-    """Raises InputError for the first key whose values differ."""
-    before = flatten(earlier, prefix)
-    for key, value in flatten(now, prefix).items():
+def first_difference(earlier: Any, now: Any, ignore: Collection[str] = ()) -> str | None:
+    """Such as "seed = 0, not 1"."""
+    before = flatten(earlier)
+    for key, value in flatten(now).items():
         if key not in ignore and before.get(key) != value:
-            raise InputError(f"was started with {key} = {toml_value(before.get(key))}, not {toml_value(value)}")
+            return f"{key} = {toml_value(before.get(key))}, not {toml_value(value)}"
+    return None
 
 
 def to_toml(settings: Any) -> str:

@@ -24,7 +24,8 @@ class Classifier:
     @staticmethod
     def of_run(run: Run, device: torch.device, dtype: torch.dtype) -> "Classifier":
         model = run.task.for_inference(run.build_model())
-        run.task.cast_weights(model, dtype)
+        if cast_weights := getattr(model, "cast_weights", None):
+            cast_weights(dtype)
         return Classifier(run.task, model.to(device), device, dtype)
 
     def feed(self, clips: Clips) -> Feed:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
@@ -12,7 +11,7 @@ from fastfusion import files
 from fastfusion.errors import InputError
 from fastfusion.runs.tensor_files import read_tensors, write_tensors
 from fastfusion.tasks import load_recipe, task_class
-from fastfusion.tasks.base import Task, first_misfit
+from fastfusion.tasks.base import Task, Trained, first_misfit
 
 RECIPE = "recipe.toml"
 MODEL = "model.safetensors"
@@ -25,13 +24,8 @@ SERIES = "series.json"
 _LOCK = ".lock"
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(Trained):
     """A finished run. Opening one reads TOML, JSON and safetensors, and so never executes anything from it."""
-
-    folder: Path
-    task: Task
-    weights: dict[str, torch.Tensor]
 
     @staticmethod
     def open(folder: str | Path) -> "Run":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from fastfusion.data import ClipFormat, Clips, Dataset
 from fastfusion.nn import fold_batch_norms
 from fastfusion.recipes.recipe import Recipe
-from fastfusion.settings import require_equal
+from fastfusion.settings import flatten
 
 Inputs = dict[str, Tensor]
 """What a model takes. The first dimension of each clip's data is the batch."""
@@ -40,15 +41,13 @@ class Feed(Protocol):
         """The device's half. It gets the same tensors on the device, and is captured once for each set of shapes."""
 
 
-class Lender(Protocol):
-    """A finished run whose weights a new one starts from."""
+@dataclass(frozen=True)
+class Trained:
+    """A finished run, as far as a new one needs it to borrow its weights."""
 
-    @property
-    def folder(self) -> Path: ...
-    @property
-    def task(self) -> Task: ...
-    @property
-    def weights(self) -> Mapping[str, Tensor]: ...
+    folder: Path
+    task: Task
+    weights: dict[str, Tensor]
 
 
 class Task(ABC):
@@ -79,7 +78,7 @@ class Task(ABC):
         return recipe.init_from
 
     @classmethod
-    def for_dataset(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray, lender: Lender | None = None) -> Task:
+    def for_dataset(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray, lender: Trained | None = None) -> Task:
         facts = {"format": dataset.format.to_dict(), "clip_lengths": {}, **cls.measure(recipe, dataset, train, lender)}
         for modality, store in (("skeleton", dataset.skeleton), ("inertial", dataset.inertial)):
             if store is not None and (lengths := store.frames[train][store.frames[train] > 0]).size:
@@ -93,7 +92,7 @@ class Task(ABC):
         return recipe.data.modalities
 
     @classmethod
-    def measure(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray, lender: Lender | None) -> dict[str, Any]:
+    def measure(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray, lender: Trained | None) -> dict[str, Any]:
         """What a run must remember besides the clips' format, as JSON values, from the clips `train` alone."""
         return {}
 
@@ -106,16 +105,21 @@ class Task(ABC):
     def ensemble_weight(self) -> float:
         return 1.0
 
-    def check_source(self, source: Task) -> None:
-        """Raises InputError if the weights of `source` would mean something else under this recipe."""
-        require_equal(source.recipe.model, self.recipe.model, "model.")
+    def meaning(self) -> dict[str, Any]:
+        """By dotted key, what gives the weights their meaning. They serve another run only where this agrees."""
+        meaning: dict[str, Any] = {"task": self.recipe.task, "data.modalities": self.modalities}
+        if "skeleton" in self.modalities and self.format.layout:
+            meaning["data.skeleton"] = {"parents": self.format.layout.parents, "channels": self.format.channels}
+        if "inertial" in self.modalities:
+            meaning["data.inertial.channels"] = self.format.inertial_channels
+        return flatten(meaning) | flatten(self.recipe.model, "model.")
 
     def notes(self, dataset: Dataset, clips: np.ndarray) -> list[str]:
         """What a user should know about these clips, a line each."""
         return []
 
     @abstractmethod
-    def build_model(self, *, pretrained: bool, lender: Lender | None = None) -> nn.Module:
+    def build_model(self, *, pretrained: bool, lender: Trained | None = None) -> nn.Module:
         """A new model on the CPU. `pretrained` is false when saved weights follow, so nothing needs downloading.
         Otherwise the model may take parts from `lender`."""
 
@@ -136,9 +140,6 @@ class Task(ABC):
         """The model in its fastest form for evaluation. It may be changed in place."""
         fold_batch_norms(model)
         return model.eval()
-
-    def cast_weights(self, model: nn.Module, dtype: torch.dtype) -> None:  # noqa: B027
-        """For inference, may store in `dtype` the weights that autocast would otherwise cast at every call."""
 
     def ablations(self) -> dict[str, Callable[[Inputs], Inputs]]:
         """Under "without MODALITY", the change to the inputs that removes it. `evaluate` scores each."""

@@ -15,7 +15,7 @@ from fastfusion.models import round_up_bodies
 from fastfusion.models.registry import skeleton_model
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.settings import between
-from fastfusion.tasks.base import Draw, Feed, Inputs, Lender, Probes, Task
+from fastfusion.tasks.base import Draw, Feed, Inputs, Probes, Task, Trained
 from fastfusion.tasks.skeleton_steps import cleaning_steps, sampling_steps
 
 STREAM_WEIGHTS = {"joint": 0.6, "bone": 0.6, "motion": 0.4, "bone_motion": 0.4}
@@ -97,12 +97,10 @@ class SkeletonTask(Task, Probes):
         assert self.format.layout is not None
         return self.format.layout
 
-    def check_source(self, source: Task) -> None:
-        super().check_source(source)
-        if source.recipe.input.stream != self.recipe.input.stream:
-            raise InputError(f"learned the {source.recipe.input.stream} stream, not {self.recipe.input.stream}")
+    def meaning(self) -> dict[str, Any]:
+        return super().meaning() | {"input.stream": self.recipe.input.stream}
 
-    def build_model(self, *, pretrained: bool, lender: Lender | None = None) -> nn.Module:
+    def build_model(self, *, pretrained: bool, lender: Trained | None = None) -> nn.Module:
         try:
             model = skeleton_model(self.recipe.task).build(len(self.classes), self.format, self.recipe.model)
         except ValueError as error:
@@ -122,10 +120,6 @@ class SkeletonTask(Task, Probes):
         if x.ndim == 5:
             return model(x, *bodies)
         return model(x.flatten(0, 1), *bodies).unflatten(0, (-1, x.shape[1])).float().mean(1)
-
-    def cast_weights(self, model: Any, dtype: torch.dtype) -> None:
-        if hasattr(model, "cast_weights"):
-            model.cast_weights(dtype)
 
     def features(self, model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
         x, read = _middle_view(inputs), []

@@ -9,20 +9,14 @@ from fastfusion.data import Dataset
 from fastfusion.errors import InputError
 from fastfusion.runs.folder import SPLIT, Run
 from fastfusion.runs.split_record import SplitRecord, among
+from fastfusion.settings import first_difference
 from fastfusion.tasks.base import Task, first_misfit
 
 
 def start_from(source: Run, task: Task, model: nn.Module) -> str:
     """Loads every weight but the last layer's, where only classes of the same name carry over. Says what it did."""
-    layouts = source.task.format.layout, task.format.layout
-    if (source.task.recipe.task, source.task.format.channels) != (task.recipe.task, task.format.channels) or (
-        None not in layouts and len({layout.parents for layout in layouts if layout}) > 1
-    ):
-        raise InputError(f"{source.folder}: has another model family, joint layout or channels than this run")
-    try:
-        task.check_source(source.task)
-    except InputError as error:
-        raise InputError(f"{source.folder}: {error}; fine-tuning needs the same setting") from None
+    if difference := first_difference(source.task.meaning(), task.meaning()):
+        raise InputError(f"{source.folder}: was started with {difference}; fine-tuning needs the same setting")
     weights, new = dict(source.weights), model.state_dict()
     shared = [name for name in task.classes if name in source.task.classes]
     rows, source_rows = ([classes.index(name) for name in shared] for classes in (task.classes, source.task.classes))

@@ -79,11 +79,9 @@ def _look_into(folder: Path, recipe: Recipe, resume: bool) -> Recipe:
         return recipe
     saved = load_recipe(folder / RECIPE)
     recipe = with_data_path(recipe, recipe.data.path or saved.data.path)
-    try:
-        settings.require_equal(saved, recipe, ignore=_FREE_KEYS)
-    except InputError as error:
+    if difference := settings.first_difference(saved, recipe, ignore=_FREE_KEYS):
         advice = f"resume with the same settings or with {folder / RECIPE} as the recipe, or choose another --out"
-        raise InputError(f"{folder}: {error}; {advice}") from None
+        raise InputError(f"{folder}: was started with {difference}; {advice}")
     return recipe
 
 

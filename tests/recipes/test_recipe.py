@@ -23,10 +23,11 @@ def test_any_text_survives_the_resolved_form(text, tmp_path):
 
 
 def test_the_ntu_recipes_are_the_papers_and_differ_only_in_their_split():
+    paper = load_recipe("maformer-ntu60-xsub-paper", ["description="])
+    assert (paper.epochs, paper.batch_size, paper.input.frames) == (90, 32, 120)
+    assert (paper.optimizer.milestones, paper.input.frame_sampling) == ((60, 80), "crop")
     for split in ("ntu60-xsub", "ntu60-xview", "ntu120-xsub", "ntu120-xset"):
-        recipe = load_recipe(f"maformer-{split}")
-        assert (recipe.data.split, recipe.epochs, recipe.batch_size, recipe.input.frames) == (split, 90, 32, 120)
-        assert (recipe.optimizer.milestones, recipe.input.frame_sampling) == ((60, 80), "crop")
+        assert load_recipe(f"maformer-{split}", ["description="]) == paper.with_changes({"data": {"split": split}})
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,7 @@ def test_values_are_read_as_people_type_them(override, read, expected):
         ("epochs.x=1", "'epochs' must be"),
         ("test=maybe", "true or false"),
         ("task=resnet", "'task' must be one of"),
-        ("input.stream=bones", "stream"),
+        ("input.stream=bones", '\'input.stream\' must be one of "joint", "bone"'),
     ],
 )
 def test_a_wrong_value_is_named(override, message):

@@ -236,13 +236,21 @@ def test_fine_tunes_onto_other_classes(sensors_run, filmed, tmp_path):
     ("key", "setting", "message"),
     [
         ("model.backbones_from", "input.skeleton.stream=bone", 'input.skeleton.stream = "joint"'),
+        ("model.backbones_from", "model.inertial.hidden=4", "model.inertial.hidden = 8, not 4"),
+        ("init_from", "input.inertial.stride=9", "input.inertial.stride = 1, not 9"),
         ("init_from", "model.heads=4", "model.heads = 2"),
-        ("init_from", "data.modalities=[inertial,skeleton]", r"\[skeleton, inertial\], in that order"),
+        ("init_from", "data.modalities=[inertial,skeleton]", r'data\.modalities = \["skeleton", "inertial"\], not'),
     ],
 )
 def test_another_runs_weights_are_refused_under_other_settings(sensors_run, clips, tmp_path, key, setting, message):
     with pytest.raises(InputError, match=message):
         train_ucfformer(tmp_path, clips, f"{key}={sensors_run}", "input.steps=4", setting)
+
+
+def test_settings_that_leave_the_weights_their_meaning_may_change(sensors_run, clips, tmp_path):
+    free = ("model.contrastive_weight=1", "model.rgb.architecture=resnet34", "input.skeleton.scale=0")
+    train_ucfformer(tmp_path, clips, f"init_from={sensors_run}", "input.steps=4", *free, "optimizer.lr=1e-12")
+    torch.testing.assert_close(weights(tmp_path)["hidden.weight"], weights(sensors_run)["hidden.weight"])
 
 
 def test_clips_that_borrowed_backbones_trained_on_are_not_scored(sensors_run, clips, tmp_path):

@@ -203,6 +203,12 @@ class TestFineTuning:
             ]
             assert matches == ([] if name == "a new one" else [name])
 
+    def test_another_skeleton_is_refused(self, trained, new_classes, tmp_path):
+        for file in skeleton_files(new_classes):
+            np.save(file, np.load(file)[:, :17])
+        with pytest.raises(InputError, match=r"data\.skeleton\.parents = "):
+            train(tmp_path / "tuned", new_classes, f"init_from={trained}", "model.joint_embedding=true")
+
     def test_clips_that_any_ancestor_learned_from_are_never_scored(self, trained, clips, new_classes, tmp_path):
         settings = ("model.joint_embedding=true", "epochs=1")
         elsewhere = data.write_synthetic(tmp_path / "elsewhere", subjects=2, trials=1, seed=5)
@@ -220,7 +226,7 @@ class TestFineTuning:
         [
             ("model.widths=32", "model.widths"),
             ("model.position=none", "model.position"),
-            ("input.stream=bone", "joint stream"),
+            ("input.stream=bone", 'input.stream = "joint", not "bone"'),
         ],
     )
     def test_settings_that_give_the_weights_another_meaning_are_refused(

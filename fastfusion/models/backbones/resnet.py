@@ -13,7 +13,7 @@ from fastfusion import ops
 from fastfusion.errors import InputError
 from fastfusion.nn import ConvNormAct
 from fastfusion.nn._twice import twice
-from fastfusion.ops._checks import check_choice
+from fastfusion.settings import check_choice
 
 Architecture = Literal["resnet18", "resnet34", "resnet50", "resnet101"]
 PRETRAINED_TAG = "a1_in1k"

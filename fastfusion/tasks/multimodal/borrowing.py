@@ -1,55 +1,43 @@
 """Weights taken from another run, which must mean here what they meant there."""
 
-from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
+from fastfusion.data import MODALITIES
 from fastfusion.errors import InputError
-from fastfusion.settings import flatten, require_equal
-from fastfusion.tasks.base import Lender, Task
+from fastfusion.settings import first_difference, flatten
+from fastfusion.tasks.base import Task, Trained
 
 # Keys that do not change what weights compute.
-_FREE_KEYS = ("contrastive_weight", "backbones_from", "weights", "frozen")
+_FREE_KEYS = {"model.contrastive_weight", "model.backbones_from", "model.rgb.weights"}
+_FREE_KEYS |= {f"model.{modality}.frozen" for modality in MODALITIES}
 # Keys of [input.*] that do.
 _INPUT_KEYS = ("stream", "normalise", "stride")
 
 
-def backbone_weights(source: Lender, task: Task) -> dict[str, dict[str, Tensor]]:
+def meaning(task: Task, of_any_task: dict[str, Any]) -> dict[str, Any]:
+    """`of_any_task` with the keys of [input] that count, and without the free ones and those of unread modalities."""
+    windows = {key: v for key, v in flatten(task.recipe.input, "input.").items() if key.endswith(_INPUT_KEYS)}
+    unread = [modality for modality in MODALITIES if modality not in task.modalities]
+    return {key: v for key, v in (of_any_task | windows).items() if key not in _FREE_KEYS and _table(key) not in unread}
+
+
+def backbone_weights(lender: Trained, task: Task) -> dict[str, dict[str, Tensor]]:
     """The state of each backbone that both runs have."""
-    shared = [modality for modality in task.modalities if modality in source.task.modalities]
-    if source.task.recipe.task != task.recipe.task or not shared:
-        raise InputError(f"{source.folder}: has no UCFFormer backbone for {' or '.join(task.modalities)}")
-    try:
-        _check_backbones(source.task, task, shared)
-    except InputError as error:
-        raise InputError(f"{source.folder}: {error}; its backbones need the same setting") from None
+    shared = [modality for modality in task.modalities if modality in lender.task.modalities]
+    if lender.task.recipe.task != task.recipe.task or not shared:
+        raise InputError(f"{lender.folder}: has no UCFFormer backbone for {' or '.join(task.modalities)}")
+    needed = {key: value for key, value in task.meaning().items() if _table(key) in shared}
+    if difference := first_difference(lender.task.meaning(), needed):
+        raise InputError(f"{lender.folder}: was started with {difference}; its backbones need the same setting")
     prefixes = {modality: f"backbones.{modality}." for modality in shared}
     return {
-        modality: {name.removeprefix(prefix): t for name, t in source.weights.items() if name.startswith(prefix)}
+        modality: {name.removeprefix(prefix): t for name, t in lender.weights.items() if name.startswith(prefix)}
         for modality, prefix in prefixes.items()
     }
 
 
-def check_whole_model(source: Task, task: Task) -> None:
-    if source.modalities != task.modalities:
-        raise InputError(f"was started with data.modalities = [{', '.join(source.modalities)}], in that order")
-    _check_backbones(source, task, task.modalities)
-    free = [f"model.{key}" for key in flatten(task.recipe.model) if key in _FREE_KEYS or "." in key]
-    require_equal(source.recipe.model, task.recipe.model, "model.", free)
-
-
-def _check_backbones(source: Task, task: Task, modalities: Iterable[str]) -> None:
-    for modality in modalities:
-        if _form(source, modality) != _form(task, modality):
-            raise InputError(f"was started with another layout or other channels of {modality} data")
-        theirs, ours = (getattr(t.recipe.model, modality) for t in (source, task))
-        require_equal(theirs, ours, f"model.{modality}.", [f"model.{modality}.{key}" for key in _FREE_KEYS])
-        theirs, ours = (getattr(t.recipe.input, modality) for t in (source, task))
-        free = [f"input.{modality}.{key}" for key in flatten(ours) if key not in _INPUT_KEYS]
-        require_equal(theirs, ours, f"input.{modality}.", free)
-
-
-def _form(task: Task, modality: str) -> object:
-    form = task.format
-    skeleton = form.layout and (form.layout.parents, form.channels)
-    return {"skeleton": skeleton, "inertial": form.inertial_channels}.get(modality)
+def _table(key: str) -> str:
+    """Such as "rgb" of "model.rgb.frozen"."""
+    return key.partition(".")[2].partition(".")[0]

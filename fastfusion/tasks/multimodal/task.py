@@ -25,7 +25,7 @@ from fastfusion.models.registry import BACKBONES, skeleton_model
 from fastfusion.models.ucfformer import mean_vote, voters
 from fastfusion.nn.ftmt import Fusion
 from fastfusion.recipes.recipe import Recipe
-from fastfusion.tasks.base import Criterion, Feed, Inputs, Lender, Probes, Task, first_misfit
+from fastfusion.tasks.base import Criterion, Feed, Inputs, Probes, Task, Trained, first_misfit
 from fastfusion.tasks.multimodal import borrowing, deployment
 from fastfusion.tasks.multimodal.feed import FEATURES, ROWS, FrozenFeatures, MultimodalFeed
 from fastfusion.tasks.multimodal.presence import reveals_class, withhold
@@ -60,7 +60,7 @@ class UCFFormerTask(Task, Probes):
         return recipe.init_from or recipe.model.backbones_from
 
     @classmethod
-    def measure(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray, lender: Lender | None) -> dict[str, Any]:
+    def measure(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray, lender: Trained | None) -> dict[str, Any]:
         held = [modality for modality in dataset.modalities if dataset.has(modality)[train].any()]
         modalities = list(recipe.data.modalities or held)
         source = recipe.data.path or "the synthetic data"
@@ -83,8 +83,8 @@ class UCFFormerTask(Task, Probes):
     def modalities(self) -> tuple[str, ...]:
         return self._modalities
 
-    def check_source(self, source: Task) -> None:
-        borrowing.check_whole_model(source, self)
+    def meaning(self) -> dict[str, Any]:
+        return borrowing.meaning(self, super().meaning())
 
     @cached_property
     def sampling(self) -> MultimodalSampling:
@@ -112,7 +112,7 @@ class UCFFormerTask(Task, Probes):
             )
         return notes
 
-    def build_model(self, *, pretrained: bool, lender: Lender | None = None) -> UCFFormer:
+    def build_model(self, *, pretrained: bool, lender: Trained | None = None) -> UCFFormer:
         settings = self.recipe.model
         borrowed = borrowing.backbone_weights(lender, self) if pretrained and lender else {}
         backbones = {m: self._backbone(m, pretrained=pretrained and m not in borrowed) for m in self.modalities}
