@@ -18,6 +18,7 @@ def _entry_points() -> metadata.EntryPoints:
     return metadata.EntryPoints(entry for dist in metadata.distributions() for entry in dist.entry_points)
 
 
+@functools.cache
 def installed(group: str) -> dict[str, metadata.EntryPoint]:
     """The entry points of a group such as "fastfusion.formats", in the order of their names. Imports nothing."""
     found: dict[str, metadata.EntryPoint] = {}
@@ -54,3 +55,4 @@ def describe(entry: metadata.EntryPoint) -> str:
 def forget() -> None:
     """Looks for entry points again at the next use, as is needed after installing a package into a running program."""
     _entry_points.cache_clear()
+    installed.cache_clear()

@@ -13,7 +13,7 @@ from fastfusion.inference import metrics
 from fastfusion.inference.classifier import Classifier, Ensemble
 from fastfusion.runs.folder import SPLIT, Run, open_runs
 from fastfusion.runs.selection import load_data, with_data_path
-from fastfusion.runs.split_record import SplitRecord, among, copies_of_seen_clips, fingerprint
+from fastfusion.runs.split_record import SplitRecord, fingerprint
 from fastfusion.runtime.distributed import World, join_world
 from fastfusion.runtime.hardware import Precision, choose_dtype
 from fastfusion.settings import check_choice
@@ -36,7 +36,7 @@ class Selection:
     @staticmethod
     def of_split(dataset: Dataset, split: Split) -> "Selection":
         clips = dataset.splits[SPLIT_KEYS[split]]
-        return Selection(dataset, clips, dataset.labels[clips], copies_of_seen_clips(dataset, SPLIT_KEYS[split]))
+        return Selection(dataset, clips, dataset.labels[clips], dataset.copies_of_seen_clips(SPLIT_KEYS[split]))
 
     @property
     def names(self) -> list[str]:
@@ -134,7 +134,7 @@ def select_clips(run: Run, data: str | Path | None, split: Split) -> Selection:
     if (labels < 0).any():
         unknown = dataset.classes[dataset.labels[clips][labels.argmin()]]
         raise InputError(f"{source}: has the class '{unknown}', which {run.folder} does not know")
-    duplicated = among(dataset, clips, record.seen if split == "test" else record.trained)
+    duplicated = dataset.among(clips, record.seen if split == "test" else record.trained)
     return Selection(dataset, clips, labels, duplicated, [*notes, *dataset.notes, *run.task.notes(dataset, clips)])
 
 
@@ -146,7 +146,7 @@ def _unseen_test_clips(run: Run, dataset: Dataset, record: SplitRecord) -> tuple
         clips, notes = dataset.splits["test"], [dataset.split_rule]
     else:
         clips, notes = np.arange(len(dataset)), ["This data names no test split, so all its clips are scored."]
-    seen = among(dataset, clips, record.seen)
+    seen = dataset.among(clips, record.seen)
     if seen.any():
         notes.append(f"Left out {seen.sum():,} clips that the run trained or validated on.")
     return clips[~seen], notes

@@ -21,18 +21,6 @@ def fingerprint(dataset: Dataset) -> str:
     return digest.hexdigest()
 
 
-def among(dataset: Dataset, clips: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """For each of these clips, whether the content hash of any of its modalities is in `known`."""
-    digests = dataset.modality_digests()[clips]
-    return (np.isin(digests, known) & (digests != 0)).any(axis=1)
-
-
-def copies_of_seen_clips(dataset: Dataset, split: str) -> np.ndarray:
-    """For each clip of `split`, whether an earlier split has it too. Validation counts, as it chooses the weights."""
-    earlier = np.concatenate([dataset.splits[name] for name in SPLITS[: SPLITS.index(split)]])
-    return among(dataset, dataset.splits[split], dataset.modality_digests()[earlier])
-
-
 def write_split(path: Path, dataset: Dataset, inherited: np.ndarray) -> None:
     """A clip is a row [index, name, hash of each modality]. `inherited` is what earlier runs learned from."""
     digests = dataset.modality_digests()

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fastfusion.data import Clips, Sampling, SkeletonSampler
+from fastfusion.data.cleaning.skeleton import skeleton_steps
+from fastfusion.data.sampling.steps import numbered, skeleton_input
 from fastfusion.errors import InputError
 from fastfusion.layouts import Layout
 from fastfusion.models import round_up_bodies
@@ -16,7 +18,6 @@ from fastfusion.models.registry import skeleton_model
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.settings import between
 from fastfusion.tasks.base import Draw, Feed, Inputs, Probes, Task, Trained
-from fastfusion.tasks.skeleton_steps import cleaning_steps, sampling_steps
 
 STREAM_WEIGHTS = {"joint": 0.6, "bone": 0.6, "motion": 0.4, "bone_motion": 0.4}
 FRAME_COUNT_FACTORS = (0.5, 0.75, 1.25, 1.5, 2.0)
@@ -148,13 +149,8 @@ class SkeletonTask(Task, Probes):
         return {"skeleton": 0.3 * torch.randn(batch, *views, *shape)}
 
     def preprocessing(self) -> str:
-        views = self.recipe.input.views
-        steps = [
-            *cleaning_steps(self.format),
-            *sampling_steps(self.recipe.input, self.layout, views),
-            f"Arrange the result as [batch, {'view, ' * (views > 1)}channel, frame, joint, person].",
-        ]
-        return "\n".join(f"{number}. {step}" for number, step in enumerate(steps, start=1))
+        sampling = self.recipe.input
+        return numbered([*skeleton_steps(self.format), *skeleton_input(self.format, sampling, sampling.views)])
 
 
 def _middle_view(inputs: Inputs) -> Tensor:

@@ -8,7 +8,7 @@ from torch import nn
 from fastfusion.data import Dataset
 from fastfusion.errors import InputError
 from fastfusion.runs.folder import SPLIT, Run
-from fastfusion.runs.split_record import SplitRecord, among
+from fastfusion.runs.split_record import SplitRecord
 from fastfusion.settings import first_difference
 from fastfusion.tasks.base import Task, first_misfit
 
@@ -43,7 +43,7 @@ def withhold_seen(dataset: Dataset, seen: np.ndarray) -> Dataset:
     """The dataset without the validation and test clips that are among `seen`."""
     splits, rule = dict(dataset.splits), dataset.split_rule
     for split, name in (("val", "validation"), ("test", "test")):
-        if (known := among(dataset, splits[split], seen)).any():
+        if (known := dataset.among(splits[split], seen)).any():
             splits[split] = splits[split][~known]
             rule += f" Left out {known.sum():,} of {len(known):,} {name} clips, which the first weights learned from."
     return dataclasses.replace(dataset, splits=splits, split_rule=rule)

@@ -16,7 +16,7 @@ from fastfusion.inference.evaluation import SPLIT_KEYS, Evaluation, Selection, S
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.runs.folder import CHECKPOINT, METRICS, MODEL, RECIPE, SPLIT, Run, check_vacant, claimed, save_model
 from fastfusion.runs.selection import apply_split, load_data, with_data_path
-from fastfusion.runs.split_record import SplitRecord, copies_of_seen_clips, write_split
+from fastfusion.runs.split_record import SplitRecord, write_split
 from fastfusion.runtime import hardware
 from fastfusion.runtime.distributed import World
 from fastfusion.tasks import load_recipe, task_class
@@ -116,7 +116,7 @@ def _notes(learner: Learner, dataset: Dataset) -> list[str]:
         *dataset.notes,
         *learner.task.notes(dataset, np.concatenate([train, validation, test])),
     ]
-    if duplicates := copies_of_seen_clips(dataset, "test").sum():
+    if duplicates := dataset.copies_of_seen_clips("test").sum():
         originals = "training or validation" if validation.size else "training"
         notes.append(f"{duplicates:,} of the {len(test):,} test clips are exact copies of {originals} clips.")
     if untrained := [dataset.classes[c] for c in np.setdiff1d(dataset.labels, dataset.labels[train])]:

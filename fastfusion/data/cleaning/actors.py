@@ -69,6 +69,11 @@ class Body:
         """The RMS distance of the joints from their mean."""
         return float(np.sqrt(np.square(self._offsets).sum() / self._seen.sum()))
 
+    @cached_property
+    def glimpses(self) -> "Body":
+        """A few of its frames, which are enough to tell its size and which way is up."""
+        return self[:: len(self.frames) // 8 + 1]
+
     def prominence(self) -> float:
         """High for a body that stays long, looks large and moves its limbs. Merely crossing the image adds nothing."""
         usual_pose = self._offsets.sum(0) / np.maximum(self._seen.sum(0), 1)

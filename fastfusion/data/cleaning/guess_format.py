@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from fastfusion.data.cleaning.actors import find_bodies, points_down
-from fastfusion.data.cleaning.steps import looks_like_scores
 from fastfusion.data.core.catalogue import Catalogue
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.limits import MAX_PERSONS
@@ -86,7 +85,7 @@ def _skeleton_format(
     named = [recording.channels for recording in sample if recording.channels]
     found = statistics.mode(named) if named else {2: "xy", 4: "xyzc"}.get(width)
     channels = options.channels or found
-    doubtful = width == 3 and looks_like_scores(np.concatenate([r.values.reshape(-1, 3) for r in sample]))
+    doubtful = width == 3 and _looks_like_scores(np.concatenate([r.values.reshape(-1, 3) for r in sample]))
     if channels is None and doubtful:
         raise InputError(f"{origin}: the third channel could be depth or confidence. Set data.channels to xyz or xyc")
     channels = channels or "xyz"
@@ -117,3 +116,15 @@ def _with_channels(sample: list[Recording], channels: str) -> Iterator[Recording
 def _in_percent(sample: list[Recording]) -> bool:
     scores = np.concatenate([[], *(recording.values[..., -1].ravel() for recording in sample)])
     return bool((scores > 5).sum() > (scores > 0).sum() / 2)
+
+
+def _looks_like_scores(values: np.ndarray) -> bool:
+    """Whether the last of three channels could be confidence."""
+    points = values.reshape(-1, 3)
+    points = points[np.isfinite(points).all(1) & (points[:, 2] != -1) & points.any(1)]
+    if not len(points):
+        return False
+    # Scores stray a little from [0, 1], and some tools write percentages beside pixels.
+    low, high = np.quantile(points[:, 2].astype(np.float64), [0.05, 0.95])
+    in_pixels = points[:, :2].max() > 100 and (points[:, :2] >= 0).mean() > 0.9
+    return bool(low >= -0.02 and high <= (100 if in_pixels else 1.5))

@@ -42,6 +42,12 @@ class ClipFormat(Settings):
     shallow_depth: bool = False
 
     @property
+    def body(self) -> Layout:
+        """`layout`, for code that is only given formats with skeletons."""
+        assert self.layout
+        return self.layout
+
+    @property
     def axes(self) -> int:
         return len(self.channels.removesuffix("c"))
 

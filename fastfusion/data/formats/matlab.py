@@ -55,6 +55,6 @@ def read_variable(source: Source, *names: str) -> np.ndarray:
             (_, flags), (_, shape), (_, own_name), (kind, values) = (next(parts, (0, b"")) for _ in range(4))
             (attributes,) = struct.unpack_from("<I", flags)
             real = attributes & 0xFF in _NUMERIC_CLASSES and not attributes & _COMPLEX and kind in _TYPES
-            if own_name in map(str.encode, names) and real:
+            if bytes(own_name).decode("latin-1") in names and real:
                 return np.frombuffer(values, _TYPES[kind]).reshape(np.frombuffer(shape, "<u4").tolist(), order="F")
     raise InputError(f"{source}: has no array of real numbers named {' or '.join(names)}")

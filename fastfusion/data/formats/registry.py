@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fastfusion import plugins
 from fastfusion.data.core.clip_format import ClipFormat
-from fastfusion.data.core.options import MODALITIES
+from fastfusion.data.core.options import MODALITIES, LoadOptions
 from fastfusion.data.core.recording import RawClip, Recording
 from fastfusion.data.core.sources import Source, Video
 from fastfusion.data.formats import npy, ntu_text, tables, ucla_json, utd_mat, video
@@ -25,17 +25,19 @@ ENTRY_POINTS = "fastfusion.formats"
 FORMATS = (npy.FORMAT, tables.FORMAT, ntu_text.FORMAT, utd_mat.FORMAT, ucla_json.FORMAT, video.FORMAT)
 
 
+def known_formats() -> list[FileFormat]:
+    return [*(plugins.load(entry, FileFormat) for entry in plugins.installed(ENTRY_POINTS).values()), *FORMATS]
+
+
 @dataclass(frozen=True)
 class FileReader(Hints):
     inertial_rate: float = 50.0
+    formats: list[FileFormat] = field(default_factory=known_formats)
 
     @classmethod
-    def of(cls, clip_format: ClipFormat) -> "FileReader":
-        return cls(clip_format.layout, clip_format.channels, clip_format.inertial_rate)
-
-    @cached_property
-    def formats(self) -> list[FileFormat]:
-        return [*(plugins.load(entry, FileFormat) for entry in plugins.installed(ENTRY_POINTS).values()), *FORMATS]
+    def of(cls, given: ClipFormat | LoadOptions) -> "FileReader":
+        layout = given.layout if isinstance(given, ClipFormat) else given.resolved_layout()
+        return cls(layout, given.channels, given.inertial_rate)
 
     @cached_property
     def suffixes(self) -> set[str]:

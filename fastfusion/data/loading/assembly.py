@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from fastfusion.data.cleaning.guess_format import settle_format
-from fastfusion.data.cleaning.steps import clean_inertial, clean_skeleton
+from fastfusion.data.cleaning.inertial import inertial_steps
+from fastfusion.data.cleaning.skeleton import skeleton_steps
+from fastfusion.data.cleaning.steps import clean
 from fastfusion.data.core.catalogue import Catalogue, DamagedDatasetError, Entry, natural_order
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.options import MODALITIES, LoadOptions
@@ -54,8 +56,8 @@ class ClipsBuilder:
     def clean(self, raw: RawClip) -> _Cleaned:
         """Safe to call from several threads."""
         anomalies: Counter[str] = Counter()
-        skeleton = clean_skeleton(raw.skeleton, self.format, anomalies) if raw.skeleton else None
-        inertial = clean_inertial(raw.inertial, self.format, anomalies) if raw.inertial else None
+        skeleton = clean(raw.skeleton, skeleton_steps(self.format), anomalies) if raw.skeleton else None
+        inertial = clean(raw.inertial, inertial_steps(self.format), anomalies) if raw.inertial else None
         return _Cleaned(skeleton, inertial, raw.rgb, digests_of(raw), anomalies)
 
     def append(self, name: str, clip: _Cleaned) -> None:

@@ -94,6 +94,11 @@ class Dataset(Clips):
         """For each of these clips, whether the digest of any of its modalities is in `known`."""
         return splits.find_copies(self.hashes[clips], known) >= 0
 
+    def copies_of_seen_clips(self, side: str) -> np.ndarray:
+        """For each clip of this split, whether an earlier one has it too. Validation counts: it chooses the weights."""
+        earlier = [self.splits[name] for name in ("train", "val")[: 1 + (side == "test")] if name in self.splits]
+        return self.among(self.splits[side], self.hashes[np.concatenate(earlier)])
+
     def duplicated_test_clips(self) -> np.ndarray:
         """The indices of test clips that are exact copies of training clips, in any modality."""
         return np.array(list(self.copies_of_training_clips()), np.int64)

@@ -23,7 +23,7 @@ from fastfusion.data.loading.cache import Cache, Stamps, cache_folder, stamps_of
 from fastfusion.data.loading.dataset import Dataset
 from fastfusion.files import blaming
 
-_APPLIED_AFTER_READING = ("test_share", "split_seed", "cache")
+_NOT_IN_CACHE_KEY = ("test_share", "split_seed", "cache", "layout")  # the layout counts by its contents
 
 
 def load(
@@ -49,8 +49,7 @@ def load(
     path = Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 - links stay as the user sees them
     with blaming(path, ValueError):
         path.stat()
-    layout = options.resolved_layout()
-    reader = FileReader.of(format) if format else FileReader(layout, options.channels, options.inertial_rate)
+    layout, reader = options.resolved_layout(), FileReader.of(format or options)
     files, kinds = files_under(path, skip=cache_folder()), known_kinds()
 
     def build(folder: Path | None) -> tuple[Dataset, Stamps]:
@@ -63,7 +62,7 @@ def load(
     dataset = None
     if options.cache:
         cache = Cache(path, [*files, *(str(file) for kind in kinds for file in kind.side_files(path))])
-        fields = [field.name for field in dataclasses.fields(LoadOptions) if field.name not in _APPLIED_AFTER_READING]
+        fields = [field.name for field in dataclasses.fields(LoadOptions) if field.name not in _NOT_IN_CACHE_KEY]
         settings = [[getattr(options, name) for name in fields], layout and layout.to_dict()]
         # Evaluating a run on the data that it trained on needs no second copy.
         dataset = cache.find([settings, None]) if format else None

@@ -12,7 +12,8 @@ import numpy as np
 
 from fastfusion.data.cleaning.actors import find_bodies
 from fastfusion.data.cleaning.guess_format import settle_format
-from fastfusion.data.cleaning.steps import fit_inertial, fit_skeleton
+from fastfusion.data.cleaning.inertial import fit_inertial
+from fastfusion.data.cleaning.skeleton import fit_skeleton
 from fastfusion.data.core.catalogue import Catalogue, Entry
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.limits import MAX_PERSONS, check_shape
@@ -38,7 +39,7 @@ def read_skeleton(path: File, layout: str | None = None) -> np.ndarray:
     UTD-MHAD's joints come in kinect20's order, an NTU file gives its one or two actors, and tracks come most
     prominent first. A table without column names needs `layout` unless it has 17, 20, 25 or 33 joints.
     """
-    recording = FileReader(LoadOptions(layout=layout).resolved_layout()).skeleton(Source(Path(path)))
+    recording = FileReader.of(LoadOptions(layout=layout)).skeleton(Source(Path(path)))
     if recording.tracks is None:
         return recording.values if recording.values.flags.writeable else recording.values.copy()
     channels = recording.channels or "xyzc"[: recording.values.shape[-1]]
@@ -73,8 +74,7 @@ def read_clips(clips: Iterable[Mapping[str, Part] | Part], format: ClipFormat | 
         NoBodyError: if a skeleton clip shows nobody.
     """
     settings = LoadOptions(**options)
-    inferring = FileReader(settings.resolved_layout(), settings.channels, settings.inertial_rate)
-    reader = FileReader.of(format) if format else inferring
+    reader = FileReader.of(format or settings)
     entries = [_entry(number, clip, reader) for number, clip in enumerate(clips)]
     builder = ClipsBuilder(format or settle_format("the clips", Catalogue("clips", entries), MODALITIES, settings))
     for entry in entries:

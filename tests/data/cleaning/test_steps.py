@@ -6,6 +6,7 @@ import pytest
 
 from fastfusion import data, layouts
 from fastfusion.data import ClipFormat
+from fastfusion.data.cleaning.skeleton import skeleton_steps
 from fastfusion.errors import InputError
 from tests.data.files import class_folders, column_names, csv_text, person, write
 
@@ -172,3 +173,12 @@ def test_the_actor_leads_whatever_the_arrays_order():
 def test_a_span_of_a_video_is_kept():
     video = data.Video(data.Source(Path(__file__)), 0.25, 0.5)
     assert data.read_clips([{"rgb": video}]).videos == [video]
+
+
+@pytest.mark.parametrize(("full", "threshold"), [(1, "below 0.1."), (100, "below 10.")])
+def test_the_notes_give_confidence_in_the_files_own_unit(full, threshold):
+    clip = person(channels="xyc")
+    clips = data.read_clips([clip * [1, 1, full]], channels="xyc")
+    notes = " ".join(step.describe() for step in skeleton_steps(clips.format))
+    assert threshold in notes and ("divide it by 100" in notes) == (full == 100)
+    np.testing.assert_array_equal(clips.skeleton[0][0, ..., 2], clip[..., 2])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fastfusion import data
+from fastfusion.data.formats.tables import table
 from fastfusion.errors import InputError
 from tests.data.files import column_names, csv_text, person, same_clips, write
 
@@ -192,3 +193,12 @@ def test_spans_follow_the_files_clocks(
     assert np.array_equal(dataset.skeleton[0], data.read_clips([poses[first_frame : first_frame + 10]]).skeleton[0])
     np.testing.assert_allclose(dataset.inertial[0].ravel(), first_sample + np.arange(50), atol=1e-3)
     assert dataset.videos[0].start == pytest.approx(video_start)
+
+
+def test_tables_are_recognised_by_their_first_rows(tmp_path, monkeypatch):
+    write(tmp_path / "long.csv", "a,b,c\n" + "1,2,3\n" * 500)
+    write(tmp_path / "list.csv", "label,path,start,end\n" + "".join(f"a,long.csv,{n},{n + 1}\n" for n in range(99)))
+    lengths, make = [], table.Table
+    monkeypatch.setattr(table, "Table", lambda *fields: lengths.append(len(fields[2])) or make(*fields))
+    assert len(data.load(tmp_path)) == 99
+    assert [length for length in lengths if length > 30] == [99, 500]

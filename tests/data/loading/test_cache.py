@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fastfusion import data
+from fastfusion import data, layouts
 from fastfusion.data.loading import cache
 from fastfusion.data.loading import load as loading
 from fastfusion.errors import InputError
@@ -165,3 +165,15 @@ def test_a_runs_own_format_shares_the_entry_and_entries_are_bounded(clips, build
     (clips / "sit" / "clip0.npy").unlink()
     data.load(clips)
     assert entries() == 1
+
+
+def test_entries_of_other_readers_are_not_used(clips, builds, monkeypatch):
+    data.load(clips)
+    monkeypatch.setattr(cache, "_OWN_CODE", "of another release")
+    data.load(clips)
+    assert builds() == 2
+
+
+def test_a_layout_counts_by_its_contents(clips, builds):
+    assert data.load(clips, layout="coco17").format == data.load(clips, layout=layouts.COCO17).format
+    assert builds() == 1

@@ -1,0 +1,181 @@
+"""The steps from a recorded skeleton to a stored clip."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fastfusion.data.cleaning.actors import Body, find_bodies, points_down
+from fastfusion.data.cleaning.steps import Draft, Step
+from fastfusion.data.core.clip_format import ClipFormat
+from fastfusion.data.core.recording import NoBodyError, Recording
+from fastfusion.errors import InputError
+from fastfusion.layouts import BUILT_IN, Layout
+
+BODY_SIZE = 0.5  # the RMS distance of a standing adult's joints from their mean, in metres
+_OTHER_UNIT = 20  # times larger or smaller than that
+
+
+def skeleton_steps(form: ClipFormat) -> list[Step]:
+    needed: dict[Callable[[ClipFormat], Step], bool] = {
+        TakeChannels: True,
+        FindActors: True,
+        FillGaps: True,
+        ScaleConfidence: form.full_confidence != 1,
+        RestoreProportions: form.image_size is not None,
+        PointUp: True,
+        Rescale: form.rescale or form.channels == "xyz",
+    }
+    return [step(form) for step, is_needed in needed.items() if is_needed]
+
+
+class TakeChannels(Step):
+    def describe(self) -> str:
+        layout, channels = self.format.body, ", ".join(self.format.channels).replace("c", "confidence")
+        return f"Record the {layout.joints} joints of the layout {layout.name}, with the channels {channels}."
+
+    def apply(self, draft: Draft) -> None:
+        unnamed, draft.recording = draft.recording.channels is None, fit_skeleton(draft.recording, self.format)
+        if unnamed and self.format.channels in ("xyz", "xyc"):
+            _check_third_channel(draft.recording, self.format)
+
+
+class FindActors(Step):
+    def describe(self) -> str:
+        form = self.format
+        unsure = f", or if its confidence is below {form.confidence_threshold:g}" if "c" in form.channels else ""
+        return (
+            f"A joint is missing if it is NaN, or 0 or -1 on every axis{unsure}. A person is absent from a frame in "
+            f"which all their joints are missing. Keep at most {form.persons} person(s): "
+            + ("the most active, in that order." if form.rank_bodies else "the first, so list the actors first.")
+        )
+
+    def apply(self, draft: Draft) -> None:
+        form, recording = self.format, draft.recording
+        draft.bodies, others = find_bodies(recording, form.confidence_threshold, form.persons, rank=form.rank_bodies)
+        if not draft.bodies:
+            raise NoBodyError(f"{recording.origin}: no body is seen in any frame")
+        draft.anomalies["bystanders"] += others
+
+
+class FillGaps(Step):
+    def describe(self) -> str:
+        return (
+            "Drop frames with nobody in them at the end; in earlier ones, the first person's joints count as missing. "
+            "Interpolate missing joints linearly over time, with a confidence of 0. A joint that is never seen takes "
+            "the place of its nearest ancestor that is. An absent person is zero."
+        )
+
+    def apply(self, draft: Draft) -> None:
+        # Empty frames at the end are padding. Filling in the earlier ones keeps the other modalities in step.
+        bodies = draft.bodies
+        nobody = np.ones(max(body.frames[-1] for body in bodies) + 1, bool)
+        for body in bodies:
+            nobody[body.frames] = False
+        draft.values = np.zeros((len(bodies), len(nobody), *bodies[0].poses.shape[1:]), np.float32)
+        for person, body in enumerate(bodies):
+            draft.values[person, body.frames] = body.poses
+            extra_frames = np.flatnonzero(nobody) if person == 0 else np.empty(0, int)
+            if len(extra_frames) or body.missing.any():
+                _fill(draft.values[person], body, extra_frames, self.format.body)
+            draft.anomalies["missing_joints"] += int(body.missing.sum())
+        draft.anomalies["empty_frames"] += int(nobody.sum())
+        draft.check_magnitude()
+
+
+class ScaleConfidence(Step):
+    def describe(self) -> str:
+        return f"The confidence is in percent: divide it by {self.format.full_confidence:g}."
+
+    def apply(self, draft: Draft) -> None:
+        draft.values[..., self.format.axes :] /= self.format.full_confidence
+
+
+class RestoreProportions(Step):
+    def describe(self) -> str:
+        width, height = self.format.image_size or (1, 1)
+        return f"Multiply y by the image's height, {height}, and the other coordinates by its width, {width}."
+
+    def apply(self, draft: Draft) -> None:
+        if draft.bodies[0].glimpses.size > 5:
+            origin = draft.recording.origin
+            raise InputError(f"{origin}: is not in shares of the image's sides, so data.image_size does not apply")
+        (width, height), axes = self.format.image_size or (1, 1), self.format.axes
+        draft.values[..., :axes] *= np.array([width, height, width][:axes], np.float32)
+
+
+class PointUp(Step):
+    def describe(self) -> str:
+        return "Negate y, so that it points up." if self.format.y_down else "Leave y as it is: it must point up."
+
+    def apply(self, draft: Draft) -> None:
+        upward = draft.bodies[0].glimpses.upward(self.format.body)
+        if self.format.y_down:
+            draft.values[..., 1], upward = 0 - draft.values[..., 1], -upward
+        draft.anomalies["upside_down_clips"] += points_down(upward)
+
+
+class Rescale(Step):
+    """Every clip, or for a benchmark in metres only a clip that is plainly in another unit."""
+
+    def describe(self) -> str:
+        bounds = f"{BODY_SIZE / _OTHER_UNIT:g} and {BODY_SIZE * _OTHER_UNIT:g}"
+        return (
+            ("Multiply" if self.format.rescale else f"Give metres. Only if the size is not between {bounds}, multiply")
+            + f" all coordinates by {BODY_SIZE} / size. The size is the root mean square, over the first person's "
+            "frames and joints, of a joint's distance from the mean of that frame's joints."
+        )
+
+    def apply(self, draft: Draft) -> None:
+        actor, coordinates = draft.bodies[0], draft.values[..., : self.format.axes]
+        if not self.format.rescale:
+            if BODY_SIZE / _OTHER_UNIT < actor.glimpses.size < BODY_SIZE * _OTHER_UNIT:
+                return
+            draft.anomalies["clips_not_in_metres"] += 1
+        size = np.sqrt(coordinates[0, actor.frames].var(1, dtype=np.float64).sum(-1).mean())
+        if not size > 1e-9:
+            raise NoBodyError(f"{draft.recording.origin}: no body is seen in any frame, only a single point")
+        coordinates *= BODY_SIZE / size
+
+
+def fit_skeleton(recording: Recording, clip_format: ClipFormat) -> Recording:
+    """The recording with the format's channels. Refuses one with other joints."""
+    layout, joints = clip_format.layout, recording.values.shape[2]
+    if layout is None:
+        raise InputError(f"{recording.origin}: is a skeleton, and the format in use has none")
+    if joints != layout.joints:
+        raise InputError(f"{recording.origin}: has {joints} joints, but the layout {layout.name} has {layout.joints}")
+    if recording.layout not in (None, layout) and layout.name in BUILT_IN:
+        raise InputError(f"{recording.origin}: names the joints of another layout than {layout.name}")
+    return recording.with_channels(clip_format.channels)
+
+
+def _check_third_channel(recording: Recording, clip_format: ClipFormat) -> None:
+    """Catches depth given for confidence, and the reverse, where the values leave no doubt."""
+    points = recording.values.reshape(-1, 3)
+    points = points[np.isfinite(points).all(1) & points.any(1) & (points != -1).any(1)].astype(np.float64)
+    if not len(points):
+        return
+    third, full = points[:, 2], clip_format.full_confidence
+    if clip_format.channels == "xyc":
+        if ((third > 5 * full) | ((third < -0.1 * full) & (third != -1))).mean() > 0.2:
+            raise InputError(f"{recording.origin}: the third channel must be confidence, from 0 to {full:g}")
+    elif not clip_format.shallow_depth and np.abs(third - 0.7).max() <= 0.8 and points[:, :2].std(0).max() > 10:
+        raise InputError(f"{recording.origin}: the third channel must be depth, but looks like confidence")
+
+
+def _fill(poses: np.ndarray, body: Body, extra_frames: np.ndarray, layout: Layout) -> None:
+    """Interpolates missing joints over time, in place, and gives them a confidence of 0."""
+    frames = np.concatenate([body.frames, extra_frames])
+    missing = np.concatenate([body.missing, np.ones((len(extra_frames), layout.joints), bool)])
+    ever_seen: np.ndarray = np.logical_not(missing.all(0))
+    for joint in np.flatnonzero(missing.any(0)):
+        gaps, known = frames[missing[:, joint]], frames[~missing[:, joint]]
+        poses[gaps, joint] = 0
+        for axis in range(body.axes if len(known) else 0):
+            poses[gaps, joint, axis] = np.interp(gaps, known, poses[known, joint, axis])
+    for joint in np.flatnonzero(~ever_seen):
+        ancestor = int(joint)
+        for _ in range(layout.joints):
+            ancestor = ancestor if ever_seen[ancestor] else layout.parents[ancestor]
+        stand_ins = [ancestor] if ever_seen[ancestor] else ever_seen
+        poses[frames, joint, : body.axes] = poses[frames][:, stand_ins, : body.axes].mean(1)
