@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from fastfusion.errors import InputError
 
@@ -19,6 +19,7 @@ _backend = os.environ.get("FASTFUSION_BACKEND") or "auto"
 _has_triton = find_spec("triton") is not None
 _capable: set[int] = set()
 _warned: set[tuple[str, str]] = set()
+disabled: tuple[str, ...] = ()
 
 
 def current_backend() -> str:
@@ -45,9 +46,15 @@ def use_backend(name: str) -> Iterator[None]:
         _backend = previous
 
 
-def runs_lean(x: "Tensor") -> bool:
-    """Whether a plain call takes the operator's faster form, where it has one, in place of the literal formula."""
-    return x.is_cpu and current_backend() == "auto"
+@contextmanager
+def without(*features: Literal["fusions", "replay"]) -> Iterator[None]:
+    """Turns off the fusions across operators, or the replay of launches, so that a benchmark can time their worth."""
+    global disabled
+    previous, disabled = disabled, disabled + features
+    try:
+        yield
+    finally:
+        disabled = previous
 
 
 def interpreting() -> bool:
@@ -75,19 +82,27 @@ def _obstacle(x: "Tensor") -> str | None:
     return "Triton's interpreter computes bfloat16 wrongly" if x.dtype == torch.bfloat16 else None
 
 
-def runs_fused(operator: str, x: "Tensor", limit: str | None = None) -> bool:
-    """Whether this call takes the kernels. `limit` says why they cannot serve it, if its shape is the cause."""
-    import torch
-
+def takes_kernels(x: "Tensor") -> bool:
+    """Whether a call on x that is within the kernels' limits takes them."""
     backend = current_backend()
-    if backend == "reference" or (backend == "auto" and not x.is_cuda):
-        return False
+    return (backend == "fused" or (backend == "auto" and x.is_cuda)) and _obstacle(x) is None
+
+
+def choose(operator: str, x: "Tensor", limit: str | None, has_cpu_form: bool) -> str:
+    """The form that a call on x takes. `limit` says why the kernels cannot serve it, if its shape is the cause."""
+    backend = current_backend()
+    if backend == "reference":
+        return backend
+    if backend == "auto" and not x.is_cuda:
+        return "cpu" if has_cpu_form and x.is_cpu else "reference"
     limit = _obstacle(x) or limit
     if limit is None:
-        return True
+        return "fused"
     if backend == "fused":
         raise RuntimeError(f"{operator} cannot run fused: {limit}")
+    import torch
+
     if not torch.compiler.is_compiling() and (operator, limit) not in _warned:
         _warned.add((operator, limit))
-        warnings.warn(f"{operator} runs in plain PyTorch: {limit}", stacklevel=3)
-    return False
+        warnings.warn(f"{operator} runs in plain PyTorch: {limit}", stacklevel=5)
+    return "reference"

@@ -8,7 +8,8 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from fastfusion import ops
 from fastfusion.nn._twice import twice
 from fastfusion.ops._checks import autocast
-from fastfusion.ops.batch_norm_act import Norm, normalise, normalise_twice
+from fastfusion.ops.batch_norm_act import Norm, normalise
+from fastfusion.ops.fusions.normalise_twice import normalise_twice
 from fastfusion.shapes import channels_last
 
 

@@ -1,5 +1,6 @@
 """The operators. Each checks its arguments, then runs the Triton kernels or plain PyTorch (see `use_backend`)."""
 
+from fastfusion.ops import fusions  # noqa: F401  (fills its rows of the table)
 from fastfusion.ops.add_layer_norm import add_layer_norm
 from fastfusion.ops.align_modalities import align_modalities
 from fastfusion.ops.axis_attention import axis_attention, axis_attention_packed

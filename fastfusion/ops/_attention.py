@@ -1,4 +1,4 @@
-"""The one fused operator behind `beta_attention`, `axis_attention` and their packed forms, and their common checks."""
+"""The one fused operator behind `beta_attention`, `axis_attention` and their packed forms."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fastfusion.kernels.attention.layout import forward_buffers, gradient_buffers, unpack
-from fastfusion.ops._dispatch import define, differentiable
+from fastfusion.ops._library import define, differentiable
 
 LARGEST_HEAD = 128
 
@@ -51,17 +51,8 @@ def _gradients(ctx: Any, dout: Tensor, _: None) -> tuple[Tensor | None, ...]:
 attention = differentiable(_forward, _save, _gradients)
 
 
-def checked_scale(scale: float | None, name: str, q: Tensor) -> float:
-    """`scale`, or 1/√D for the tensor `name`."""
-    if q.shape[-1] == 0:
-        raise ValueError(f"{name} must have a head size of at least 1")
-    if scale is None:
-        return 1 / math.sqrt(q.shape[-1])
-    if isinstance(scale, Tensor):  # it would get no gradient
-        raise TypeError("scale must be a number; for a learned scale, multiply q by it")
-    if not 0 < scale < math.inf:
-        raise ValueError(f"scale must be positive and finite, not {scale}")
-    return float(scale)
+def scale_for(q: Tensor, scale: float | None) -> float:
+    return 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
 
 
 def limit(q: Tensor) -> str | None:

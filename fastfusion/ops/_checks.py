@@ -16,11 +16,12 @@ def check_tensor(
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
-    fits = x.ndim == len(shape)
-    for size, wanted in zip(x.shape, shape, strict=False):
-        fits = fits and (isinstance(wanted, str) or size == wanted)
-    if not fits:
-        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(x.shape)}")
+    if (sizes := x.shape) != shape:
+        fits = len(sizes) == len(shape)
+        for size, wanted in zip(sizes, shape, strict=False):
+            fits = fits and (isinstance(wanted, str) or size == wanted)
+        if not fits:
+            raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(sizes)}")
     if not x.is_floating_point() if dtype is None else x.dtype != dtype:
         raise TypeError(f"{name} must have {'a floating dtype' if dtype is None else f'dtype {dtype}'}, not {x.dtype}")
     if like is not None and x.device != like.device:
@@ -29,6 +30,36 @@ def check_tensor(
 
 def check_like(name: str, x: Tensor, shape: Sequence[int | str], q: Tensor) -> None:
     check_tensor(name, x, shape, like=q, dtype=q.dtype)
+
+
+def check_stack(x: Tensor, weight: Tensor, layer_shape: tuple[str, ...]) -> None:
+    """Require x [...,C] and a weight [*layer_shape, C], or a stack of them with one for each x[g]."""
+    rank = x.ndim if isinstance(x, Tensor) else 0
+    check_tensor("x", x, ("...",) * (rank - 1) + ("C",))
+    stacked = isinstance(weight, Tensor) and weight.ndim == len(layer_shape) + 2 and rank > 1
+    stack = (x.shape[0],) if stacked else ()
+    check_tensor("weight", weight, (*stack, *layer_shape, x.shape[-1]), like=x)
+    if weight.numel() == 0:
+        raise ValueError(f"weight must not be empty, but has shape {list(weight.shape)}")
+
+
+def check_positive(name: str, value: float) -> None:
+    if isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a number; a tensor would get no gradient")
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}")
+
+
+def check_scores(name: str, q: Tensor, scale: float | None, rope: bool = False, rope_base: float = 1.0) -> None:
+    """What every attention asks of its head size, `scale` and `rope_base`. `name` is that of q."""
+    if (head_size := q.shape[-1]) == 0:
+        raise ValueError(f"{name} must have a head size of at least 1")
+    if scale is not None:
+        check_positive("scale", scale)
+    if rope:
+        check_positive("rope_base", rope_base)
+        if head_size % 2:
+            raise ValueError(f"{name} must have an even head size for rope, not {head_size}")
 
 
 def check_choice(name: str, value: str, choices: Sequence[str]) -> None:

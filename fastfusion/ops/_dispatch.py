@@ -1,118 +1,95 @@
-"""Registers kernel launchers as opaque PyTorch operators, with their backward passes."""
+"""The table of operators and their backends. Every call passes through it."""
 
-from collections.abc import Callable
-from functools import cache
-from importlib import import_module
-from itertools import zip_longest
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastfusion import profiling
+from fastfusion import backend
 
-_library = torch.library.Library("fastfusion", "DEF")
+Observer = Callable[["Operator", str, tuple[Any, ...], dict[str, Any]], Any]
+"""Gets an operator, the backend chosen and a call's arguments, and makes the call."""
 
-
-def define(schema: str, launcher: str, fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Define `torch.ops.fastfusion.<name>`, run by `launcher`, which is "module:function" under `kernels`.
-
-    `fake` returns empty outputs with the launcher's shapes, dtypes and strides. Triton loads on the first call.
-    """
-    name = schema[: schema.index("(")]
-
-    @cache
-    def load() -> Callable[..., Any]:
-        module, function = launcher.split(":")
-        return getattr(import_module(f"fastfusion.kernels.{module}"), function)
-
-    def run(*arguments: Any) -> Any:
-        return load()(*arguments)
-
-    def run_annotated(*arguments: Any) -> Any:
-        with profiling.annotate(name):
-            return run(*arguments)
-
-    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    for device in ("CUDA", "CPU"):
-        _library.impl(name, run_annotated if profiling.ENABLED else run, device)
-    torch.library.register_fake(f"fastfusion::{name}", fake, lib=_library)
-    return getattr(torch.ops.fastfusion, name).default
+OPERATORS: dict[str, "Operator"] = {}
+_observer: Observer | None = None
 
 
-class _FirstDerivative(torch.autograd.Function):
-    """Ties gradients to what they were computed from, so that differentiating them raises and never gives zero."""
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """One function in several forms. All take the same arguments, of which the first decides the device and dtype.
 
-    @staticmethod
-    def forward(ctx: Any, gradient: Tensor, *sources: Tensor) -> Tensor:
-        return gradient.view_as(gradient)
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> None:
-        raise RuntimeError('the fused operators have no second derivative; take it under use_backend("reference")')
-
-
-def first_order(
-    name: str, forward: Callable[..., Any], gradients: Callable[..., tuple[Any, ...]]
-) -> Callable[..., Any]:
-    """The `apply` of an autograd function whose two passes call defined operators.
-
-    `forward(ctx, *inputs)` and `gradients(ctx, *output_gradients)` are as in `torch.autograd.Function`, except that an
-    output which the loss does not use has None for its gradient.
+    `check` raises on bad arguments, and returns the kernels' limit if the call is past it.
     """
 
-    def run_forward(ctx: Any, *inputs: Any) -> Any:
-        ctx.set_materialize_grads(False)
-        with torch._C._AutoDispatchBelowAutograd():
-            return forward(ctx, *inputs)
+    name: str
+    check: Callable[..., str | None]
+    reference: Callable[..., Any]
+    fused: Callable[..., Any]
+    cpu: Callable[..., Any] | None = None
 
-    def run_backward(ctx: Any, *incoming: Tensor | None) -> tuple[Any, ...]:
-        if all(gradient is None for gradient in incoming):
-            return (None,) * len(ctx.needs_input_grad)
-        if not torch.is_grad_enabled():
-            return gradients(ctx, *incoming)
-        with torch.no_grad():
-            results = gradients(ctx, *incoming)
-        anchor = torch.empty(0, requires_grad=True)
-        sources = [anchor, *(t for t in (*incoming, *ctx.saved_tensors) if t is not None)]
-        return tuple(None if result is None else _FirstDerivative.apply(result, *sources) for result in results)
+    def __post_init__(self) -> None:
+        OPERATORS[self.name] = self
 
-    methods = {"forward": staticmethod(run_forward), "backward": staticmethod(run_backward)}
-    return type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+    @property
+    def backends(self) -> tuple[str, ...]:
+        """The forms that must agree with the reference."""
+        return ("fused",) if self.cpu is None else ("fused", "cpu")
+
+    def choose(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
+        limit = self.check(*arguments, **options)
+        return backend.choose(self.name, arguments[0], limit, self.cpu is not None)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        chosen = self.choose(arguments, options)
+        if _observer is not None:
+            return _observer(self, chosen, arguments, options)
+        return getattr(self, chosen)(*arguments, **options)
 
 
-def differentiable(
-    operator: Any, save: Callable[[Any, tuple[Any, ...], Any], None], gradients: Callable[..., tuple[Any, ...]]
-) -> Callable[..., Any]:
-    """Give a defined operator its backward pass, and return the cheapest way to call it (positionally).
+@dataclass(frozen=True, eq=False)
+class Fusion(Operator):
+    """Operators that share kernels. Its `reference` calls them in turn, and they check and choose for themselves."""
 
-    `save(ctx, inputs, output)` is as in `torch.library.register_autograd`, and `gradients` as in `first_order`.
+    eager_only: bool = True
+    """It hands out aliases of a tensor to receive their gradients apart, and a compiled operator may not."""
+
+    def choose(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
+        fuses = may_fuse(arguments[0], self.eager_only) and self.check(*arguments, **options) is None
+        return "fused" if fuses else "reference"
+
+
+def may_fuse(x: Tensor, eager_only: bool = True) -> bool:
+    """Whether operators on x may be fused. `eager_only` needs autograd itself to run their backward pass."""
+    if eager_only and (torch.compiler.is_compiling() or not torch.is_grad_enabled()):
+        return False
+    return "fusions" not in backend.disabled and backend.takes_kernels(x)
+
+
+@contextmanager
+def observing(observer: Observer | None) -> Iterator[None]:
+    """Inside, `observer` makes every operator call of the process."""
+    global _observer
+    previous, _observer = _observer, observer
+    try:
+        yield
+    finally:
+        _observer = previous
+
+
+@contextmanager
+def forced(name: str) -> Iterator[list[tuple[str, str]]]:
+    """Inside, calls take one of `Operator.backends`, or "reference". Yields each call's operator and what it took.
+
+    "cpu" needs CPU tensors, and leaves an operator without that form on its reference.
     """
+    ran = []
 
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        output = operator(*inputs)
-        save(ctx, inputs, output)
-        return output
+    def note(operator: Operator, chosen: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        ran.append((operator.name, chosen))
+        return getattr(operator, chosen)(*arguments, **options)
 
-    name = operator.__name__.removesuffix(".default")
-    apply = first_order(name, forward, gradients)
-    _library.impl(name, apply, "Autograd")
-
-    def call(*inputs: Any) -> Any:
-        # Eager calls skip one trip through the dispatcher; the compiler needs the operator itself.
-        return operator(*inputs) if torch.compiler.is_compiling() else apply(*inputs)
-
-    return call
-
-
-def only_wanted(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-    """The gradients of a function's first inputs, with None for those that need none and for the remaining inputs."""
-    return tuple(gradient if needed else None for gradient, needed in zip_longest(gradients, ctx.needs_input_grad))
-
-
-def records_eagerly() -> bool:
-    """Whether autograd itself will run this call's backward pass, which may then be fused across operators.
-
-    Such a fusion hands out aliases of a tensor to receive their gradients apart, and a compiled operator may not.
-    """
-    return not torch.compiler.is_compiling() and torch.is_grad_enabled()
+    with backend.use_backend("auto" if name == "cpu" else name), observing(note):
+        yield ran

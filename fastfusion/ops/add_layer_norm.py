@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from fastfusion import reference
-from fastfusion.backend import runs_fused
-from fastfusion.ops._checks import autocast, check_tensor
-from fastfusion.ops._dispatch import define, differentiable
-from fastfusion.ops._stacks import check_stack
+from fastfusion.ops._checks import autocast, check_positive, check_stack, check_tensor
+from fastfusion.ops._dispatch import Operator
+from fastfusion.ops._library import define, differentiable
 
 MAX_CHANNELS = 8192
 
@@ -27,18 +26,17 @@ def add_layer_norm(
     Returns:
         The layer norm of residual + x in x's dtype, and that sum in residual's dtype.
     """
-    x = autocast(x)
+    return _operator(autocast(x), residual, weight, bias, eps=eps)
+
+
+def _check(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> str | None:
     check_stack(x, weight, ())
     check_tensor("bias", bias, weight.shape, like=x)
     check_tensor("residual", residual, x.shape, like=x)
-    if not eps > 0:
-        raise ValueError(f"eps must be positive, not {eps}")
-    limit = f"x has more than {MAX_CHANNELS} channels" if x.shape[-1] > MAX_CHANNELS else None
+    check_positive("eps", eps)
     if residual.dtype == torch.float64:
-        limit = "residual is float64"
-    if not runs_fused("add_layer_norm", x, limit):
-        return reference.add_layer_norm(x, residual, weight, bias, eps=eps)
-    return _call(x, residual, weight, bias, eps)
+        return "residual is float64"
+    return f"x has more than {MAX_CHANNELS} channels" if x.shape[-1] > MAX_CHANNELS else None
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -69,3 +67,6 @@ _backward = define(
     ),
 )
 _call = differentiable(_forward, _save, _gradients)
+_operator = Operator(
+    "add_layer_norm", _check, reference.add_layer_norm, fused=lambda *tensors, eps: _call(*tensors, eps)
+)

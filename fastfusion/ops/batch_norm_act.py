@@ -6,162 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastfusion.backend import runs_fused
+from fastfusion import reference
 from fastfusion.ops._checks import check_tensor
-from fastfusion.ops._dispatch import define, differentiable, first_order, only_wanted, records_eagerly
-from fastfusion.reference.batch_norm_act import batch_norm_act as plain_batch_norm_act
-from fastfusion.reference.batch_norm_act import bias_act as plain_bias_act
+from fastfusion.ops._dispatch import Operator
+from fastfusion.ops._library import define, differentiable, only_wanted
 from fastfusion.shapes import NORM_GRADIENT_ROWS, channels_last, empty_like_dense, empty_signs, in_format
-
-# An operator that mutates cannot have a backward pass, so the statistics are their own operator, and
-# `normalise` differentiates through them when `count` says that they came from x.
-_statistics = define(
-    "batch_statistics(Tensor x, Tensor? sample_weight, Tensor? input_bias, Tensor(a!)? running_mean,"
-    " Tensor(b!)? running_var, Tensor(c!)? batches, float momentum) -> (Tensor, Tensor, Tensor)",
-    "batch_norm:statistics",
-    lambda x, *_: tuple(x.new_empty(size, dtype=torch.float32) for size in (x.shape[1], x.shape[1], 1)),
-)
-_normalise = define(
-    "normalise(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? input_bias, Tensor? mean, Tensor? var,"
-    " Tensor? count, Tensor? sample_weight, float eps, float negative_slope) -> (Tensor, Tensor)",
-    "batch_norm:forward",
-    lambda x, *rest: (empty_like_dense(x), empty_signs(x, rest[-1])),
-)
-_normalise_backward = define(
-    "normalise_backward(Tensor dy, Tensor? other_dy, Tensor x, Tensor signs, Tensor? weight, Tensor? input_bias,"
-    " Tensor? mean, Tensor? var, Tensor? count, Tensor? sample_weight, float eps, float negative_slope, bool for_x,"
-    " bool for_g) -> (Tensor, Tensor, Tensor)",
-    "batch_norm:backward",
-    lambda dy, other_dy, x, *rest: (
-        *(empty_like_dense(x) if wanted else x.new_empty(0) for wanted in rest[-2:]),
-        x.new_empty((NORM_GRADIENT_ROWS, x.shape[1]), dtype=torch.float32),
-    ),
-)
-
-
-class Norm(NamedTuple):
-    """The arguments of `batch_norm_act` but x and the residual, and a module's count of training batches."""
-
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    weight: Tensor
-    bias: Tensor
-    training: bool
-    momentum: float = 0.1
-    eps: float = 1e-5
-    negative_slope: float = 1.0
-    input_bias: Tensor | None = None
-    sample_weight: Tensor | None = None
-    batches: Tensor | None = None
-
-
-def kernel_inputs(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Any, ...]:
-    """The inputs of the `normalise` operator. In training, this takes x's statistics and updates the running ones."""
-    statistics = (norm.running_mean, norm.running_var, None)
-    if norm.training:
-        if (batches := norm.batches) is not None and batches.device != x.device:  # as after `= torch.tensor(0)`
-            batches.add_(1)
-            batches = None
-        running = (norm.running_mean, norm.running_var, batches)
-        with torch.no_grad():
-            statistics = _statistics(x, norm.sample_weight, norm.input_bias, *running, norm.momentum)
-    learned = (norm.weight, norm.bias, norm.input_bias)
-    return x, residual, *learned, *statistics, norm.sample_weight, norm.eps, norm.negative_slope
-
-
-def to_save(ctx: Any, inputs: tuple[Any, ...], signs: Tensor) -> tuple[Tensor | None, ...]:
-    """The tensors that `backward` needs. The rest goes on `ctx`."""
-    x, _, weight, _, *statistics, ctx.eps, ctx.negative_slope = inputs
-    ctx.channels_last = channels_last(x)
-    return x, signs, weight, *statistics
-
-
-def backward(
-    ctx: Any, incoming: Sequence[Tensor | None], saved: Sequence[Tensor], for_x: bool, for_g: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`kernels.batch_norm.backward` on the one or two gradients among `incoming`."""
-    dy, other_dy, *_ = *(gradient for gradient in incoming if gradient is not None), None
-    x = in_format(saved[0], ctx.channels_last)
-    return _normalise_backward(dy, other_dy, x, *saved[1:], ctx.eps, ctx.negative_slope, for_x, for_g)
-
-
-def forward_twice(ctx: Any, inputs: tuple[Any, ...], *also_saved: Tensor) -> tuple[Tensor, Tensor]:
-    """The output and an alias of it. `also_saved` goes in front of the saved tensors."""
-    y, signs = _normalise(*inputs)
-    ctx.save_for_backward(*also_saved, *to_save(ctx, inputs, signs))
-    return y, y.view_as(y)
-
-
-def _gradients(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-    dx, dresidual, per_channel = backward(ctx, incoming, ctx.saved_tensors, True, ctx.needs_input_grad[1])
-    return only_wanted(ctx, dx, dresidual, *per_channel.unbind()[:3])
-
-
-_fused = differentiable(
-    _normalise, lambda ctx, inputs, output: ctx.save_for_backward(*to_save(ctx, inputs, output[1])), _gradients
-)
-_fused_twice = first_order("normalise_twice", lambda ctx, *inputs: forward_twice(ctx, inputs), _gradients)
-
-
-def _check(x: Tensor, residual: Tensor | None, **per_channel: Tensor | None) -> str | None:
-    """Raises on bad arguments, and returns the kernels' limit if x is past it."""
-    check_tensor("x", x, ["B", "C", *["*"] * (getattr(x, "ndim", 0) - 2)])
-    if x.shape[1] == 0:
-        raise ValueError("x must have at least one channel")
-    if residual is not None:
-        check_tensor("residual", residual, x.shape, like=x)
-    for name, values in per_channel.items():
-        if values is not None:
-            check_tensor(name, values, x.shape[1:2], like=x)
-    return "a channel has more than 2^30 values" if x.numel() // x.shape[1] > 2**30 else None
-
-
-def check_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> str | None:
-    """`_check` for a whole batch norm."""
-    statistics = {"running_mean": norm.running_mean, "running_var": norm.running_var}
-    limit = _check(x, residual, weight=norm.weight, bias=norm.bias, input_bias=norm.input_bias, **statistics)
-    if norm.weight is None or norm.bias is None:
-        raise TypeError("weight and bias must be tensors")
-    if not isinstance(norm.momentum, int | float) or not 0 <= norm.momentum <= 1:
-        raise ValueError(f"momentum must be a number from 0 to 1, not {norm.momentum!r}")
-    if (norm.running_mean is None) != (norm.running_var is None) or (norm.running_mean is None and not norm.training):
-        raise ValueError("running_mean and running_var go together, and are needed outside training")
-    if norm.sample_weight is not None:
-        check_tensor("sample_weight", norm.sample_weight, x.shape[:1], like=x)
-    elif norm.training and x.numel() == x.shape[1]:
-        raise ValueError(f"x must have more than one value per channel in training, but its shape is {list(x.shape)}")
-    return limit
-
-
-def normalise(x: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
-    """`batch_norm_act`, which in training also adds 1 to `norm.batches`."""
-    if runs_fused("batch_norm_act", x, check_norm(x, residual, norm)):
-        return _fused(*kernel_inputs(x, residual, norm))[0]
-    y = plain_batch_norm_act(
-        x,
-        norm.running_mean,
-        norm.running_var,
-        norm.weight,
-        norm.bias,
-        training=norm.training,
-        momentum=norm.momentum,
-        eps=norm.eps,
-        residual=residual,
-        negative_slope=norm.negative_slope,
-        input_bias=norm.input_bias,
-        sample_weight=norm.sample_weight,
-    )
-    if norm.training and norm.batches is not None:
-        norm.batches.add_(1)
-    return y
-
-
-def normalise_twice(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-    """`normalise` for two consumers. Their gradients are added as the backward pass reads them."""
-    if records_eagerly() and runs_fused("batch_norm_act", x, check_norm(x, residual, norm)):
-        return _fused_twice(*kernel_inputs(x, residual, norm))
-    y = normalise(x, residual, norm)
-    return y, y
 
 
 def batch_norm_act(
@@ -197,6 +46,137 @@ def batch_norm_act(
 
 def bias_act(x: Tensor, bias: Tensor | None, *, residual: Tensor | None = None, negative_slope: float = 1.0) -> Tensor:
     """leaky_relu(x + bias + residual, negative_slope) on x[B,C,...]: what is left once a batch norm is folded away."""
-    if not runs_fused("bias_act", x, _check(x, residual, bias=bias)):
-        return plain_bias_act(x, bias, residual=residual, negative_slope=negative_slope)
-    return _fused(x, residual, None, bias, None, None, None, None, None, 0.0, negative_slope)[0]
+    return _bias_act(x, bias, residual=residual, negative_slope=negative_slope)
+
+
+class Norm(NamedTuple):
+    """The arguments of `batch_norm_act` but x and the residual, and a module's count of training batches."""
+
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor
+    bias: Tensor
+    training: bool
+    momentum: float = 0.1
+    eps: float = 1e-5
+    negative_slope: float = 1.0
+    input_bias: Tensor | None = None
+    sample_weight: Tensor | None = None
+    batches: Tensor | None = None
+
+
+def _check(x: Tensor, residual: Tensor | None, **per_channel: Tensor | None) -> str | None:
+    """Raises on bad arguments, and returns the kernels' limit if x is past it."""
+    check_tensor("x", x, ("B", "C") + ("*",) * (getattr(x, "ndim", 0) - 2))
+    if x.shape[1] == 0:
+        raise ValueError("x must have at least one channel")
+    if residual is not None:
+        check_tensor("residual", residual, x.shape, like=x)
+    channels = x.shape[1:2]
+    for name, values in per_channel.items():
+        if values is not None:
+            check_tensor(name, values, channels, like=x)
+    return "a channel has more than 2^30 values" if x.numel() // x.shape[1] > 2**30 else None
+
+
+def check_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> str | None:
+    """`_check` for a whole batch norm."""
+    statistics = {"running_mean": norm.running_mean, "running_var": norm.running_var}
+    limit = _check(x, residual, weight=norm.weight, bias=norm.bias, input_bias=norm.input_bias, **statistics)
+    if norm.weight is None or norm.bias is None:
+        raise TypeError("weight and bias must be tensors")
+    if not isinstance(norm.momentum, int | float) or not 0 <= norm.momentum <= 1:
+        raise ValueError(f"momentum must be a number from 0 to 1, not {norm.momentum!r}")
+    if (norm.running_mean is None) != (norm.running_var is None) or (norm.running_mean is None and not norm.training):
+        raise ValueError("running_mean and running_var go together, and are needed outside training")
+    if norm.sample_weight is not None:
+        check_tensor("sample_weight", norm.sample_weight, x.shape[:1], like=x)
+    elif norm.training and x.numel() == x.shape[1]:
+        raise ValueError(f"x must have more than one value per channel in training, but its shape is {list(x.shape)}")
+    return limit
+
+
+def _reference(x: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
+    arguments: dict[str, Any] = dict(zip(Norm._fields, norm, strict=True))
+    batches = arguments.pop("batches")
+    y = reference.batch_norm_act(x, residual=residual, **arguments)
+    if norm.training and batches is not None:
+        batches.add_(1)
+    return y
+
+
+def _fused_bias_act(x: Tensor, bias: Tensor | None, residual: Tensor | None, negative_slope: float) -> Tensor:
+    return _call(x, residual, None, bias, None, None, None, None, None, 0.0, negative_slope)[0]
+
+
+# An operator that mutates cannot have a backward pass, so the statistics are their own operator, and
+# `normalise` differentiates through them when `count` says that they came from x.
+_statistics = define(
+    "batch_statistics(Tensor x, Tensor? sample_weight, Tensor? input_bias, Tensor(a!)? running_mean,"
+    " Tensor(b!)? running_var, Tensor(c!)? batches, float momentum) -> (Tensor, Tensor, Tensor)",
+    "batch_norm:statistics",
+    lambda x, *_: tuple(x.new_empty(size, dtype=torch.float32) for size in (x.shape[1], x.shape[1], 1)),
+)
+forward = define(
+    "normalise(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? input_bias, Tensor? mean, Tensor? var,"
+    " Tensor? count, Tensor? sample_weight, float eps, float negative_slope) -> (Tensor, Tensor)",
+    "batch_norm:forward",
+    lambda x, *rest: (empty_like_dense(x), empty_signs(x, rest[-1])),
+)
+_backward = define(
+    "normalise_backward(Tensor dy, Tensor? other_dy, Tensor x, Tensor signs, Tensor? weight, Tensor? input_bias,"
+    " Tensor? mean, Tensor? var, Tensor? count, Tensor? sample_weight, float eps, float negative_slope, bool for_x,"
+    " bool for_g) -> (Tensor, Tensor, Tensor)",
+    "batch_norm:backward",
+    lambda dy, other_dy, x, *rest: (
+        *(empty_like_dense(x) if wanted else x.new_empty(0) for wanted in rest[-2:]),
+        x.new_empty((NORM_GRADIENT_ROWS, x.shape[1]), dtype=torch.float32),
+    ),
+)
+
+
+def kernel_inputs(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Any, ...]:
+    """The inputs of the `normalise` operator. In training, this takes x's statistics and updates the running ones."""
+    statistics = (norm.running_mean, norm.running_var, None)
+    if norm.training:
+        if (batches := norm.batches) is not None and batches.device != x.device:  # as after `= torch.tensor(0)`
+            batches.add_(1)
+            batches = None
+        running = (norm.running_mean, norm.running_var, batches)
+        with torch.no_grad():
+            statistics = _statistics(x, norm.sample_weight, norm.input_bias, *running, norm.momentum)
+    learned = (norm.weight, norm.bias, norm.input_bias)
+    return x, residual, *learned, *statistics, norm.sample_weight, norm.eps, norm.negative_slope
+
+
+def to_save(ctx: Any, inputs: tuple[Any, ...], signs: Tensor) -> tuple[Tensor | None, ...]:
+    """The tensors that `backward` needs. The rest goes on `ctx`."""
+    x, _, weight, _, *statistics, ctx.eps, ctx.negative_slope = inputs
+    ctx.channels_last = channels_last(x)
+    return x, signs, weight, *statistics
+
+
+def backward(
+    ctx: Any, incoming: Sequence[Tensor | None], saved: Sequence[Tensor], for_x: bool, for_g: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`kernels.batch_norm.backward` on the one or two gradients among `incoming`."""
+    dy, other_dy, *_ = *(gradient for gradient in incoming if gradient is not None), None
+    x = in_format(saved[0], ctx.channels_last)
+    return _backward(dy, other_dy, x, *saved[1:], ctx.eps, ctx.negative_slope, for_x, for_g)
+
+
+def gradients(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+    dx, dresidual, per_channel = backward(ctx, incoming, ctx.saved_tensors, True, ctx.needs_input_grad[1])
+    return only_wanted(ctx, dx, dresidual, *per_channel.unbind()[:3])
+
+
+_call = differentiable(
+    forward, lambda ctx, inputs, output: ctx.save_for_backward(*to_save(ctx, inputs, output[1])), gradients
+)
+normalise = Operator(
+    "batch_norm_act", check_norm, _reference, fused=lambda *arguments: _call(*kernel_inputs(*arguments))[0]
+)
+"""`batch_norm_act` of (x, residual, norm), which in training also adds 1 to `norm.batches`."""
+_bias_act = Operator(
+    "bias_act", lambda x, bias, residual, **_: _check(x, residual, bias=bias), reference.bias_act, fused=_fused_bias_act
+)

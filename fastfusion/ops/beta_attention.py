@@ -1,14 +1,14 @@
 """Attention with rotary position encoding and Softmax-β."""
 
-import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastfusion import reference
-from fastfusion.backend import runs_fused
-from fastfusion.ops._attention import attention, checked_scale, limit
-from fastfusion.ops._checks import autocast, check_beta, check_like, check_tensor
+from fastfusion.ops._attention import attention, limit, scale_for
+from fastfusion.ops._checks import autocast, check_beta, check_like, check_scores, check_tensor
+from fastfusion.ops._dispatch import Operator
 
 
 def beta_attention(
@@ -42,17 +42,7 @@ def beta_attention(
         [B,H,Lq,D]. A query that sees no key gives zeros, with zero gradients.
     """
     q, k, v = autocast(q), autocast(k), autocast(v)
-    check_tensor("q", q, ("B", "H", "Lq", "D"))
-    batch, heads, _, head_size = q.shape
-    check_like("k", k, (batch, heads, "Lk", head_size), q)
-    check_like("v", v, k.shape, q)
-    scale = checked_scale(scale, "q", q)
-    _check_options("k", k, heads, k.shape[2], beta, rope, rope_base, mask)
-    if runs_fused("beta_attention", q, limit(q)):
-        return _fused(q, k, v, "bht", beta, rope, rope_base, scale, mask, causal)
-    return reference.beta_attention(
-        q, k, v, beta=beta, rope=rope, rope_base=rope_base, scale=scale, mask=mask, causal=causal
-    )
+    return _apart(q, k, v, beta=beta, rope=rope, rope_base=rope_base, scale=scale, mask=mask, causal=causal)
 
 
 def beta_attention_packed(
@@ -69,44 +59,51 @@ def beta_attention_packed(
 
     Its gradient is written as one tensor, which spares the copy that autograd makes for slices.
     """
-    qkv = autocast(qkv)
+    return _packed(autocast(qkv), beta=beta, rope=rope, rope_base=rope_base, scale=scale, mask=mask, causal=causal)
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str | None:
+    check_tensor("q", q, ("B", "H", "Lq", "D"))
+    batch, heads, _, head_size = q.shape
+    check_like("k", k, (batch, heads, "Lk", head_size), q)
+    check_like("v", v, k.shape, q)
+    if k.shape[2] == 0:
+        raise ValueError("k must have at least one token")
+    return _check_options("q", q, heads, k.shape[2], options)
+
+
+def _check_packed(qkv: Tensor, **options: Any) -> str | None:
     check_tensor("qkv", qkv, ("B", "L", 3, "H", "D"))
-    scale = checked_scale(scale, "qkv", qkv)
-    _check_options("qkv", qkv, qkv.shape[3], qkv.shape[1], beta, rope, rope_base, mask)
-    if runs_fused("beta_attention_packed", qkv, limit(qkv)):
-        return _fused(qkv, None, None, "bth", beta, rope, rope_base, scale, mask, causal)
-    return reference.beta_attention_packed(
-        qkv, beta=beta, rope=rope, rope_base=rope_base, scale=scale, mask=mask, causal=causal
-    )
+    if qkv.shape[1] == 0:
+        raise ValueError("qkv must have at least one token")
+    return _check_options("qkv", qkv, qkv.shape[3], qkv.shape[1], options)
 
 
-def _check_options(
-    name: str, k: Tensor, heads: int, keys: int, beta: float | Tensor, rope: bool, rope_base: float, mask: Tensor | None
-) -> None:
-    if keys == 0:
-        raise ValueError(f"{name} must have at least one token")
-    check_beta(beta, heads, k)
-    if rope and k.shape[-1] % 2:
-        raise ValueError(f"{name} must have an even head size for rope, not {k.shape[-1]}")
-    if isinstance(rope_base, Tensor):  # it would get no gradient
-        raise TypeError("rope_base must be a number")
-    if rope and not 0 < rope_base < math.inf:
-        raise ValueError(f"rope_base must be positive and finite, not {rope_base}")
-    if mask is not None:
-        check_tensor("mask", mask, (k.shape[0], keys), like=k, dtype=torch.bool)
+def _check_options(name: str, q: Tensor, heads: int, keys: int, options: dict[str, Any]) -> str | None:
+    check_scores(name, q, options["scale"], options["rope"], options["rope_base"])
+    check_beta(options["beta"], heads, q)
+    if options["mask"] is not None:
+        check_tensor("mask", options["mask"], (q.shape[0], keys), like=q, dtype=torch.bool)
+    return limit(q)
 
 
 def _fused(
     q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    layout: str,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
     beta: float | Tensor,
     rope: bool,
     rope_base: float,
-    scale: float,
+    scale: float | None,
     mask: Tensor | None,
     causal: bool,
 ) -> Tensor:
+    """Without k and v, q is packed."""
     betas, number = (beta, 0.0) if isinstance(beta, Tensor) else (None, float(beta))
-    return attention(q, k, v, mask, betas, layout, number, float(rope_base) if rope else None, scale, bool(causal))[0]
+    layout, base = "bth" if k is None else "bht", float(rope_base) if rope else None
+    return attention(q, k, v, mask, betas, layout, number, base, scale_for(q, scale), bool(causal))[0]
+
+
+_apart = Operator("beta_attention", _check, reference.beta_attention, fused=_fused)
+_packed = Operator("beta_attention_packed", _check_packed, reference.beta_attention_packed, fused=_fused)

@@ -4,25 +4,9 @@ import torch
 from torch import Tensor
 
 from fastfusion import reference
-from fastfusion.backend import runs_fused
 from fastfusion.ops._checks import check_tensor
-from fastfusion.ops._dispatch import define, differentiable
-
-_forward = define(
-    "contrastive_loss(Tensor similarity, Tensor? valid) -> Tensor",
-    "contrastive_loss:forward",
-    lambda similarity, _: similarity.new_empty((), dtype=torch.float32),
-)
-_backward = define(
-    "contrastive_loss_backward(Tensor similarity, Tensor? valid, Tensor dloss) -> Tensor",
-    "contrastive_loss:backward",
-    lambda similarity, *_: similarity.new_empty(similarity.shape),
-)
-_fused = differentiable(
-    _forward,
-    lambda ctx, inputs, _: ctx.save_for_backward(*inputs),
-    lambda ctx, dloss: (_backward(*ctx.saved_tensors, dloss), None),
-)
+from fastfusion.ops._dispatch import Operator
+from fastfusion.ops._library import define, differentiable
 
 
 def contrastive_loss(similarity: Tensor, valid: Tensor | None = None) -> Tensor:
@@ -39,10 +23,28 @@ def contrastive_loss(similarity: Tensor, valid: Tensor | None = None) -> Tensor:
     Returns:
         A scalar in at least float32; 0 for an empty batch.
     """
+    return _operator(similarity, valid)
+
+
+def _check(similarity: Tensor, valid: Tensor | None) -> None:
     check_tensor("similarity", similarity, ("B", "N-1"))
     if valid is not None:
         check_tensor("valid", valid, similarity.shape, like=similarity, dtype=torch.bool)
-    if runs_fused("contrastive_loss", similarity):
-        loss: Tensor = _fused(similarity, valid)
-        return loss
-    return reference.contrastive_loss(similarity, valid)
+
+
+_forward = define(
+    "contrastive_loss(Tensor similarity, Tensor? valid) -> Tensor",
+    "contrastive_loss:forward",
+    lambda similarity, _: similarity.new_empty((), dtype=torch.float32),
+)
+_backward = define(
+    "contrastive_loss_backward(Tensor similarity, Tensor? valid, Tensor dloss) -> Tensor",
+    "contrastive_loss:backward",
+    lambda similarity, *_: similarity.new_empty(similarity.shape),
+)
+_call = differentiable(
+    _forward,
+    lambda ctx, inputs, _: ctx.save_for_backward(*inputs),
+    lambda ctx, dloss: (_backward(*ctx.saved_tensors, dloss), None),
+)
+_operator = Operator("contrastive_loss", _check, reference.contrastive_loss, fused=_call)

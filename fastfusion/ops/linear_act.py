@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from fastfusion import reference
-from fastfusion.backend import runs_fused
-from fastfusion.ops._checks import autocast, check_tensor
-from fastfusion.ops._dispatch import define, differentiable
-from fastfusion.ops._stacks import check_stack
+from fastfusion.ops._checks import autocast, check_stack, check_tensor
+from fastfusion.ops._dispatch import Operator
+from fastfusion.ops._library import define, differentiable
 
 
 def linear_act(x: Tensor, weight: Tensor, bias: Tensor, *, gelu: bool = False) -> Tensor:
@@ -26,19 +25,22 @@ def linear_act(x: Tensor, weight: Tensor, bias: Tensor, *, gelu: bool = False) -
     Returns:
         [...,O] in x's dtype.
     """
-    x = autocast(x)
+    return _operator(autocast(x), weight, bias, gelu=gelu)
+
+
+def _check(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool) -> str | None:
     check_stack(x, weight, ("O",))
     check_tensor("bias", bias, weight.shape[:-1], like=x)
-    limit = "weight is float64" if weight.dtype == torch.float64 else None
     if x.numel() >= 2**30 * x.shape[-1]:
-        limit = "x has 2³⁰ rows or more"
-    if not runs_fused("linear_act", x, limit):
-        return reference.linear_act(x, weight, bias, gelu=gelu)
+        return "x has 2³⁰ rows or more"
+    return "weight is float64" if weight.dtype == torch.float64 else None
+
+
+def _fused(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool) -> Tensor:
     # A traced graph may be differentiated later, whatever the mode in which it was traced.
     inference = not torch.is_grad_enabled() or not (x.requires_grad or weight.requires_grad or bias.requires_grad)
-    return _call(
-        x, weight, bias, gelu, gelu and (not inference or torch.compiler.is_compiling() or torch.jit.is_tracing())
-    )[0]
+    for_slope = gelu and (not inference or torch.compiler.is_compiling() or torch.jit.is_tracing())
+    return _call(x, weight, bias, gelu, for_slope)[0]
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool, for_slope: bool) -> tuple[Tensor, Tensor]:
@@ -77,3 +79,4 @@ _backward = define(
     _fake_backward,
 )
 _call = differentiable(_forward, _save, _gradients)
+_operator = Operator("linear_act", _check, reference.linear_act, fused=_fused)

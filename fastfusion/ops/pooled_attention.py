@@ -8,16 +8,153 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastfusion.backend import runs_fused, runs_lean
-from fastfusion.ops._checks import autocast, check_beta, check_choice, check_like, check_tensor
-from fastfusion.ops._dispatch import define, differentiable, only_wanted
+from fastfusion import reference
+from fastfusion.ops._checks import autocast, check_beta, check_choice, check_like, check_scores, check_tensor
+from fastfusion.ops._dispatch import Operator
+from fastfusion.ops._library import define, differentiable, only_wanted
 from fastfusion.ops.cpu.attention_map_lean import lean_attention_map
-from fastfusion.reference.pooled_attention import apply_map as plain_apply_map
-from fastfusion.reference.pooled_attention import attention_map as plain_attention_map
 from fastfusion.shapes import padded_tokens
 
 ACTIVATIONS = ("softmax", "tanh", "relu")
 MAX_TOKENS = 4096
+
+
+def attention_map(
+    q: Tensor,
+    k: Tensor,
+    *,
+    alpha: Tensor | None = None,
+    prior: Tensor | None = None,
+    beta: float | Tensor = 1.0,
+    rope: bool = True,
+    rope_base: float = 10000.0,
+    scale: float | None = None,
+    activation: str = "softmax",
+) -> Tensor:
+    """alpha · Softmax-β(scale · Σ_segments rope(q)·rope(k)ᵀ) + prior: q, k [B,S,L,H,D] -> [B,H,L,L].
+
+    `alpha` is [H] and `prior` [H,L,L]. `beta` is a number at least 0, or a tensor [H] that gets a gradient. `scale`
+    defaults to 1/(S·√D). `activation` may put "tanh" or "relu" in Softmax-β's place. RoPE needs an even D.
+    """
+    options = {"beta": beta, "rope": rope, "rope_base": rope_base, "scale": scale, "activation": activation}
+    return _attention_map(autocast(q), autocast(k), alpha=alpha, prior=prior, **options)
+
+
+def apply_map(map: Tensor, x: Tensor) -> Tensor:
+    """Mix the tokens of every segment of x[B,S,L,C] by map[B,H,L,L]. Returns [B,S,L,H,C]."""
+    return _apply_map(autocast(map), autocast(x))
+
+
+def pooled_attention(
+    q: Tensor,
+    k: Tensor,
+    x: Tensor,
+    *,
+    alpha: Tensor | None = None,
+    prior: Tensor | None = None,
+    beta: float | Tensor = 1.0,
+    rope: bool = True,
+    rope_base: float = 10000.0,
+    scale: float | None = None,
+    activation: str = "softmax",
+) -> Tensor:
+    """`apply_map(attention_map(q, k, ...), x)`: q, k [B,S,L,H,D] and x [B,S,L,C] -> [B,S,L,H,C].
+
+    Under autocast, q, k and x take its dtype; otherwise they must share one. The kernels serve up to 4,096 tokens.
+    """
+    options = {"beta": beta, "rope": rope, "rope_base": rope_base, "scale": scale, "activation": activation}
+    return _apart(autocast(q), autocast(k), autocast(x), alpha=alpha, prior=prior, **options)
+
+
+def pooled_attention_packed(
+    qk: Tensor,
+    x: Tensor,
+    *,
+    bias: Tensor | None = None,
+    alpha: Tensor | None = None,
+    prior: Tensor | None = None,
+    beta: float | Tensor = 1.0,
+    rope: bool = True,
+    rope_base: float = 10000.0,
+    scale: float | None = None,
+    activation: str = "softmax",
+) -> Tensor:
+    """`pooled_attention` on one projection qk[B,S,L,2,H,D], whose gradient is written in one piece.
+
+    `bias` [2,H,D] is added to qk. Giving the projection's bias here saves the pass that sums its gradient.
+    """
+    options = {"beta": beta, "rope": rope, "rope_base": rope_base, "scale": scale, "activation": activation}
+    return _packed(autocast(qk), autocast(x), bias=bias, alpha=alpha, prior=prior, **options)
+
+
+def _limit(tokens: int, *samples: int) -> str | None:
+    if tokens > MAX_TOKENS:
+        return f"there are more than {MAX_TOKENS} tokens"
+    return "one sample has 2^30 elements or more" if max(samples) >= 2**30 else None
+
+
+def check_map(name: str, q: Tensor, channels: int, options: dict[str, Any]) -> str | None:
+    """For a q of the right rank, packed or not, whose map will mix that many channels."""
+    _, segments, tokens, *_, heads, head_size = shape = q.shape
+    if 0 in shape[1:]:
+        raise ValueError(f"{name} must have no empty axis but the batch, not shape {list(shape)}")
+    for argument, sizes in (("alpha", (heads,)), ("prior", (heads, tokens, tokens)), ("bias", (2, heads, head_size))):
+        if options.get(argument) is not None:
+            check_tensor(argument, options[argument], sizes, like=q)
+    check_scores(name, q, options["scale"], options["rope"], options["rope_base"])
+    check_beta(options["beta"], heads, q)
+    check_choice("activation", options["activation"], ACTIVATIONS)
+    return _limit(tokens, tokens * heads * max(segments * 2 * head_size, tokens + 15, segments * channels))
+
+
+def _check(q: Tensor, k: Tensor, *values: Tensor, **options: Any) -> str | None:
+    """`values` is x, where the map is applied."""
+    check_tensor("q", q, "BSLHD")
+    check_like("k", k, q.shape, q)
+    for x in values:
+        check_like("x", x, (*q.shape[:3], "C"), q)
+    return check_map("q", q, values[0].shape[3] if values else 0, options)
+
+
+def _check_packed(qk: Tensor, x: Tensor, **options: Any) -> str | None:
+    check_tensor("qk", qk, ("B", "S", "L", 2, "H", "D"))
+    check_like("x", x, (*qk.shape[:3], "C"), qk)
+    return check_map("qk", qk, x.shape[3], options)
+
+
+def _check_apply(map: Tensor, x: Tensor) -> str | None:
+    check_tensor("map", map, "BHLL")
+    batch, heads, tokens, keys = map.shape
+    if keys != tokens:
+        raise ValueError(f"map must have shape [B, H, L, L], not {list(map.shape)}")
+    check_like("x", x, (batch, "S", tokens, "C"), map)
+    return _limit(tokens, prod(x.shape[1:]) * heads, heads * tokens * tokens)
+
+
+def map_inputs(segments: int, head_size: int, options: dict[str, Any]) -> tuple[Any, ...]:
+    """The inputs of `forward` behind q, k and x."""
+    beta, base = options["beta"], float(options["rope_base"]) if options["rope"] else None
+    betas, number = (beta, 0.0) if isinstance(beta, Tensor) else (None, float(beta))
+    tensors = (options["prior"], options["alpha"], betas, options.get("bias"))
+    scale = 1 / (segments * head_size**0.5) if options["scale"] is None else float(options["scale"])
+    return *tensors, number, base, scale, options["activation"]
+
+
+def _fused(q: Tensor, k: Tensor | None, x: Tensor | None = None, **options: Any) -> Tensor:
+    y, map, _, _ = _call(q, k, x, *map_inputs(q.shape[1], q.shape[-1], options))
+    return map[..., : q.shape[2]].transpose(1, 2).contiguous() if x is None else y
+
+
+def _fused_apply(map: Tensor, x: Tensor) -> Tensor:
+    tokens = map.shape[2]
+    return _call_apply(F.pad(map.transpose(1, 2), (0, padded_tokens(tokens) - tokens)), x)
+
+
+def _lean(q: Tensor, k: Tensor | None, x: Tensor | None = None, **options: Any) -> Tensor:
+    prior, alpha, _, bias, _, *settings = map_inputs(q.shape[1], q.shape[-1], options)
+    map = lean_attention_map(q if k is None else torch.stack([q, k], 3), bias, alpha, prior, options["beta"], *settings)
+    return map if x is None else reference.apply_map(map, x)
+
 
 # Between the kernels a map is [B,L,H,padded L]: its rows are the output's (token, head) pairs, in order.
 
@@ -95,162 +232,19 @@ def _gradients(ctx: Any, dy: Tensor | None, dmap: Tensor | None, *_: None) -> tu
     return only_wanted(ctx, *((dqk, None) if ctx.packed else dqk.unbind(3)), *others)
 
 
-_fused = differentiable(forward, _save, _gradients)
-_fused_apply = differentiable(
+_call = differentiable(forward, _save, _gradients)
+_call_apply = differentiable(
     _apply_forward,
     lambda ctx, inputs, _: ctx.save_for_backward(*inputs),
     lambda ctx, dy: _apply_backward(dy, *ctx.saved_tensors, []),
 )
-
-
-def _limit(tokens: int, *samples: int) -> str | None:
-    if tokens > MAX_TOKENS:
-        return f"there are more than {MAX_TOKENS} tokens"
-    return "one sample has 2^30 elements or more" if max(samples) >= 2**30 else None
-
-
-def prepare(
-    q: Tensor,
-    k: Tensor | None,
-    x: Tensor | None,
-    alpha: Tensor | None,
-    prior: Tensor | None,
-    beta: float | Tensor,
-    rope: bool,
-    rope_base: float,
-    scale: float | None,
-    activation: str,
-    bias: Tensor | None = None,
-) -> tuple[tuple[Any, ...], str | None]:
-    """Raises on bad arguments. Returns the inputs of `forward`, and the kernels' limit if they are past it."""
-    q = autocast(q)
-    if k is None:
-        check_tensor("qk", q, ("B", "S", "L", 2, "H", "D"))
-    else:
-        check_tensor("q", q, "BSLHD")
-        check_like("k", k := autocast(k), q.shape, q)
-    (batch, segments, tokens), (heads, head_size) = q.shape[:3], q.shape[-2:]
-    if x is not None:
-        check_like("x", x := autocast(x), (batch, segments, tokens, "C"), q)
-    for argument, values, shape in (("alpha", alpha, ()), ("prior", prior, (tokens, tokens))):
-        if values is not None:
-            check_tensor(argument, values, (heads, *shape), like=q)
-    if 0 in q.shape[1:] or (rope and head_size % 2):
-        raise ValueError(f"q must have no empty axis but the batch, and an even head size for RoPE: {list(q.shape)}")
-    check_beta(beta, heads, q)
-    if bias is not None:
-        check_tensor("bias", bias, (2, heads, head_size), like=q)
-    if scale is not None and not (isinstance(scale, int | float) and abs(scale) < float("inf")):
-        raise ValueError(f"scale must be a finite number, not {scale!r}")
-    if not rope_base > 0:
-        raise ValueError(f"rope_base must be positive, not {rope_base}")
-    check_choice("activation", activation, ACTIVATIONS)
-
-    row = max(segments * 2 * head_size, tokens + 15, 0 if x is None else segments * x.shape[3])
-    scale = 1 / (segments * head_size**0.5) if scale is None else scale
-    betas, number = (beta, 0.0) if isinstance(beta, Tensor) else (None, float(beta))
-    inputs = (q, k, x, prior, alpha, betas, bias, number, rope_base if rope else None, scale, activation)
-    return inputs, _limit(tokens, tokens * heads * row)
-
-
-def _attend(name: str, *arguments: Any) -> Tensor:
-    """The map of q and k (of a packed q, if k is None), applied to x if there is one. Takes `prepare`'s arguments."""
-    inputs, limit = prepare(*arguments)
-    q, k, x, prior, alpha, betas, bias, number, base, scale, activation = inputs
-    beta = number if betas is None else betas
-    if runs_lean(q) and not torch.compiler.is_compiling():  # Inductor has no complex numbers
-        qk = q if k is None else torch.stack([q, k], 3)
-        map = lean_attention_map(qk, bias, alpha, prior, beta, base, scale, activation)
-        return map if x is None else plain_apply_map(map, x)
-    if not runs_fused(name, q, limit):
-        q = q if bias is None else q + bias.to(q.dtype)
-        q, k = q.unbind(3) if k is None else (q, k)
-        map = plain_attention_map(
-            q,
-            k,
-            alpha=alpha,
-            prior=prior,
-            beta=beta,
-            rope=base is not None,
-            rope_base=base or 1.0,
-            scale=scale,
-            activation=activation,
-        )
-        return map if x is None else plain_apply_map(map, x)
-    y, map, _, _ = _fused(*inputs)
-    return map[..., : q.shape[2]].transpose(1, 2).contiguous() if x is None else y
-
-
-def attention_map(
-    q: Tensor,
-    k: Tensor,
-    *,
-    alpha: Tensor | None = None,
-    prior: Tensor | None = None,
-    beta: float | Tensor = 1.0,
-    rope: bool = True,
-    rope_base: float = 10000.0,
-    scale: float | None = None,
-    activation: str = "softmax",
-) -> Tensor:
-    """alpha · Softmax-β(scale · Σ_segments rope(q)·rope(k)ᵀ) + prior: q, k [B,S,L,H,D] -> [B,H,L,L].
-
-    `alpha` is [H] and `prior` [H,L,L]. `beta` is a number at least 0, or a tensor [H] that gets a gradient. `scale`
-    defaults to 1/(S·√D). `activation` may put "tanh" or "relu" in Softmax-β's place. RoPE needs an even D.
-    """
-    check_tensor("k", k, "BSLHD")
-    return _attend("attention_map", q, k, None, alpha, prior, beta, rope, rope_base, scale, activation)
-
-
-def apply_map(map: Tensor, x: Tensor) -> Tensor:
-    """Mix the tokens of every segment of x[B,S,L,C] by map[B,H,L,L]. Returns [B,S,L,H,C]."""
-    check_tensor("map", map := autocast(map), "BHLL")
-    batch, _, tokens, _ = map.shape
-    check_tensor("map", map, (batch, "H", tokens, tokens))
-    check_like("x", x := autocast(x), (batch, "S", tokens, "C"), map)
-    if not runs_fused("apply_map", x, _limit(tokens, prod(x.shape[1:]) * map.shape[1], prod(map.shape[1:]))):
-        return plain_apply_map(map, x)
-    return _fused_apply(F.pad(map.transpose(1, 2), (0, padded_tokens(tokens) - tokens)), x)
-
-
-def pooled_attention(
-    q: Tensor,
-    k: Tensor,
-    x: Tensor,
-    *,
-    alpha: Tensor | None = None,
-    prior: Tensor | None = None,
-    beta: float | Tensor = 1.0,
-    rope: bool = True,
-    rope_base: float = 10000.0,
-    scale: float | None = None,
-    activation: str = "softmax",
-) -> Tensor:
-    """`apply_map(attention_map(q, k, ...), x)`: q, k [B,S,L,H,D] and x [B,S,L,C] -> [B,S,L,H,C].
-
-    Under autocast, q, k and x take its dtype; otherwise they must share one. The kernels serve up to 4,096 tokens.
-    """
-    check_tensor("k", k, "BSLHD")
-    check_tensor("x", x, "BSLC")
-    return _attend("pooled_attention", q, k, x, alpha, prior, beta, rope, rope_base, scale, activation)
-
-
-def pooled_attention_packed(
-    qk: Tensor,
-    x: Tensor,
-    *,
-    bias: Tensor | None = None,
-    alpha: Tensor | None = None,
-    prior: Tensor | None = None,
-    beta: float | Tensor = 1.0,
-    rope: bool = True,
-    rope_base: float = 10000.0,
-    scale: float | None = None,
-    activation: str = "softmax",
-) -> Tensor:
-    """`pooled_attention` on one projection qk[B,S,L,2,H,D], whose gradient is written in one piece.
-
-    `bias` [2,H,D] is added to qk. Giving the projection's bias here saves the pass that sums its gradient.
-    """
-    check_tensor("x", x, "BSLC")
-    return _attend("pooled_attention", qk, None, x, alpha, prior, beta, rope, rope_base, scale, activation, bias)
+_attention_map = Operator("attention_map", _check, reference.attention_map, fused=_fused, cpu=_lean)
+_apply_map = Operator("apply_map", _check_apply, reference.apply_map, fused=_fused_apply)
+_apart = Operator("pooled_attention", _check, reference.pooled_attention, fused=_fused, cpu=_lean)
+_packed = Operator(
+    "pooled_attention_packed",
+    _check_packed,
+    reference.pooled_attention_packed,
+    fused=lambda qk, x, **options: _fused(qk, None, x, **options),
+    cpu=lambda qk, x, **options: _lean(qk, None, x, **options),
+)

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from fastfusion import reference
-from fastfusion.backend import runs_fused
 from fastfusion.ops._checks import check_tensor
-from fastfusion.ops._dispatch import define, differentiable
+from fastfusion.ops._dispatch import Operator
+from fastfusion.ops._library import define, differentiable
 
 
 def temporal_shift(x: Tensor, *, divisor: int = 8) -> Tensor:
@@ -23,14 +23,19 @@ def temporal_shift(x: Tensor, *, divisor: int = 8) -> Tensor:
     Returns:
         A new tensor of x's shape and dtype.
     """
+    return _operator(x, divisor=divisor)
+
+
+def _check(x: Tensor, divisor: int) -> str | None:
     check_tensor("x", x, ("B", "T", "C", "H", "W"))
     if not isinstance(divisor, int) or divisor < 2:
         raise ValueError(f"divisor must be an integer of at least 2, not {divisor!r}")
     _, _, channels, height, width = x.shape
-    limit = "a frame has 2³⁰ elements or more" if channels * height * width >= 2**30 else None
-    if not runs_fused("temporal_shift", x, limit):
-        return reference.temporal_shift(x, divisor=divisor)
-    return _call(x, channels // divisor, 1, bool(x.stride(2) == 1))
+    return "a frame has 2³⁰ elements or more" if channels * height * width >= 2**30 else None
+
+
+def _fused(x: Tensor, divisor: int) -> Tensor:
+    return _call(x, x.shape[2] // divisor, 1, bool(x.stride(2) == 1))
 
 
 def _fake(x: Tensor, fold: int, direction: int, channels_last: bool) -> Tensor:
@@ -48,3 +53,4 @@ def _gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
 _SIGNATURE = "(Tensor x, int fold, int direction, bool channels_last) -> Tensor"
 _backward = define(f"temporal_shift_backward{_SIGNATURE}", "temporal_shift:shift", _fake)
 _call = differentiable(define(f"temporal_shift{_SIGNATURE}", "temporal_shift:shift", _fake), _save, _gradients)
+_operator = Operator("temporal_shift", _check, reference.temporal_shift, fused=_fused)

@@ -15,9 +15,9 @@ from fastfusion.files import write_json
 from fastfusion.kernels.runtime.launch import Gpu, gpu
 from fastfusion.kernels.runtime.tuned import Offer, trying
 from fastfusion.kernels.runtime.tuned_table import FORMAT_VERSION, Changes, platform, read_table
-from fastfusion.tuning.calls import Call, calls_of
 from fastfusion.tuning.clock import Clock, graph_clock
 from fastfusion.verify.calls import as_tuple, draw_arguments, fused
+from fastfusion.verify.observed import Call, calls_of
 from fastfusion.verify.rule import Error, assess
 
 LEAST_GAIN = 1.01
@@ -137,6 +137,11 @@ class _Search:
         return self.outcome if offers or self.outcome.refused else None
 
 
+def _is_tunable(call: Call, clock: Clock) -> bool:
+    has_choices = any(word in call.operator.name for word in ("attention", "apply_map", "csa", "mag"))
+    return has_choices and (call.device.type == "cuda" or clock is not graph_clock)
+
+
 def _save(path: Path, device: Gpu, found: Changes) -> None:
     """Replaces this platform's entries for the sites in `found`, and keeps all others."""
     table, here = read_table(path) if path.exists() else {}, platform(device)
@@ -157,7 +162,7 @@ def tune(
     `report` called, after each distinct call. The table takes effect through `use_table` or FASTFUSION_TUNING.
     """
     with trying({}):  # the table in use may be the one to be written, or stale
-        calls = [call for call in calls_of(step) if call.device.type == "cuda" or clock is not graph_clock]
+        calls = [call for call in calls_of(step) if _is_tunable(call, clock)]
     if not calls:
         raise InputError("there is nothing to tune: the step calls no fastfusion operator on a GPU")
     settled: dict[Gpu, Changes] = {}

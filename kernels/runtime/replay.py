@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastfusion import backend
 from fastfusion.kernels.common.rope import is_kept
 from fastfusion.kernels.runtime.launch import Recording, dot_precision, is_recording, launches, recording
 from fastfusion.kernels.runtime.tuned import on_change
@@ -105,7 +106,7 @@ def replayed(launcher: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(launcher)
     def run(*arguments: Any) -> Any:
         stream = _stream(device := arguments[0].get_device())
-        if stream is None or is_recording():
+        if stream is None or is_recording() or "replay" in backend.disabled:
             return launcher(*arguments)
         inputs: list[Tensor] = []
         key = (device, _switches(arguments[0]), _describe(arguments, inputs))

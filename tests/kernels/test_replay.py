@@ -13,6 +13,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastfusion import ops, use_backend
+from fastfusion.backend import without
 from fastfusion.kernels.runtime import replay, tuned
 from fastfusion.kernels.runtime.launch import Launch, Recording, launches
 from fastfusion.verify import all_cases
@@ -154,6 +155,16 @@ def test_a_replay_does_not_outlast_a_switch_that_keeps_attention_from_cudnn(swit
     with switch():
         call()
         call()
+    call()
+    assert replaying.call_count == 1
+
+
+def test_a_benchmark_can_turn_replay_off(replaying, device):
+    call = use_backend("fused")(partial(ops.beta_attention_packed, torch.randn(1, 2, 3, 2, 8, device=device)))
+    call()
+    with without("replay"):
+        call()
+    assert replaying.call_count == 0
     call()
     assert replaying.call_count == 1
 

@@ -8,9 +8,11 @@ import torch
 
 from bench import traffic
 from fastfusion import layouts, nn, use_backend
-from fastfusion.kernels.runtime.launch import launches
+from fastfusion.backend import without
+from fastfusion.kernels.runtime.launch import launches, recording
 from fastfusion.models.backbones import ResNet
 from fastfusion.models.maformer import Block
+from fastfusion.ops._dispatch import forced
 
 STAR = layouts.Layout("star", (0,) * 5, tuple((joint,) for joint in range(5)), (0,), ())
 PRODUCTS = {"aten.mm", "aten.addmm", "aten.addmm_", "aten.bmm", "aten.convolution", "aten.convolution_backward"}
@@ -108,14 +110,29 @@ def test_each_norm_counts_each_training_batch_once(backend, device):
     assert [int(count) for name, count in module.named_buffers() if name.endswith("tracked")] == [2, 2, 2]
 
 
-def test_a_batch_counter_on_another_device_is_kept_from_the_kernel(device):
+def test_a_batch_counter_on_another_device_is_counted_outside_the_kernel(device):
     norm, x = nn.BatchNormAct(8).to(device), torch.randn(4, 8, device=device)
-    norm.num_batches_tracked = torch.tensor(0, device="cpu" if x.is_cuda else "meta")
-    launches.clear()
-    with use_backend("fused"):
+    norm.num_batches_tracked = counter = torch.tensor(0, device="cpu" if x.is_cuda else "meta")
+    with use_backend("fused"), recording() as recorded:
         torch.testing.assert_close(norm(x), torch.nn.functional.batch_norm(x, None, None, training=True))
-    assert launches["batch_norm_statistics"] == 1
-    assert norm.num_batches_tracked.is_meta or norm.num_batches_tracked == 1
+    (statistics,) = (launch for launch in recorded.launches if launch.name == "batch_norm_statistics")
+    assert {argument.device for argument in statistics.arguments if isinstance(argument, torch.Tensor)} == {x.device}
+    assert counter._version == 1  # a meta tensor has no value, but counts the changes made to it
+
+
+def test_without_fusions_the_operators_run_one_by_one(device):
+    module, x = nn.MAA(8, 8, 5, heads=1, groups=2).to(device), torch.randn(2, 8, 2, 5, device=device)
+    with without("fusions"), forced("fused") as ran:
+        module(x)
+    assert [name for name, backend in ran if backend == "fused"] == [
+        "pooled_attention_packed",
+        "batch_norm_act",
+        "csa",
+        "batch_norm_act",
+    ]
+    with forced("fused") as ran:
+        module(x)
+    assert ran == [("projected_attention", "fused"), ("batch_norm_act", "fused"), ("normalised_csa", "fused")]
 
 
 def test_two_resnet_blocks_with_an_absent_frame(device):

@@ -1,12 +1,11 @@
 import cmath
 import math
-import sys
-from unittest import mock
 
 import pytest
 import torch
 
 from fastfusion import ops, reference, use_backend
+from fastfusion.ops._dispatch import forced
 from fastfusion.verify.calls import differentiate, draw_arguments
 from fastfusion.verify.cases.pooled_attention import CASES
 from fastfusion.verify.rule import assess
@@ -69,8 +68,10 @@ def test_a_single_token_may_start_at_an_odd_offset():
 
 
 def lean(case, arguments):
-    with mock.patch.object(sys.modules["fastfusion.ops.pooled_attention"], "plain_attention_map", None):
-        return getattr(ops, case.operator)(**arguments)
+    with forced("cpu") as ran:
+        result = getattr(ops, case.operator)(**arguments)
+    assert ran == [(case.operator, "reference" if case.operator == "apply_map" else "cpu")]
+    return result
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if not case.gpu_only], ids=lambda case: case.name)

@@ -14,10 +14,12 @@ from fastfusion.kernels.attention import streamed
 from fastfusion.kernels.runtime import tuned
 from fastfusion.kernels.runtime.launch import launches
 from fastfusion.ops import beta_attention
-from fastfusion.tuning.calls import calls_of
 from fastfusion.tuning.workloads import WORKLOADS, workload
 from fastfusion.verify import check
 from fastfusion.verify.calls import differentiate, draw_arguments, fused
+from fastfusion.verify.observed import calls_of
+
+TUNED = ["mag", "projected_attention", "normalised_csa", "stacked_axis_attention"]
 
 
 @pytest.fixture
@@ -155,12 +157,13 @@ def test_the_models_calls_are_found_with_their_fusions(device):
     encoder = nn.FTMT(dim=16, heads=1, layers=1, steps=2).to(device)
     x, tokens = torch.zeros(3, 3, 6, 17, 1, device=device), torch.zeros(3, 2, 2, 16, device=device)
     names = [call.name.split()[0] for call in calls_of(lambda: (maformer(x), encoder(tokens)))]
-    assert names == ["mag", "projected_attention", "normalised_csa", "stacked_axis_attention"]
+    assert [name for name in names if name in TUNED] == TUNED
+    assert not {"csa", "pooled_attention_packed", "axis_attention_packed"} & set(names)
 
 
 @pytest.mark.parametrize("extreme", [min, max])
-@pytest.mark.parametrize("index", range(3))
-def test_the_choices_are_right_and_change_no_saved_buffer(index, extreme, device):
+@pytest.mark.parametrize("name", TUNED[1:])
+def test_the_choices_are_right_and_change_no_saved_buffer(name, extreme, device):
     def saved_shapes():
         shapes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: (shapes.append(x.shape), x)[1], lambda x: x):
@@ -173,7 +176,8 @@ def test_the_choices_are_right_and_change_no_saved_buffer(index, extreme, device
         nn.FTMT(dim=16, heads=1, layers=1, steps=2).to(device),
     )
     x = torch.zeros(2, 2, 5, 8, device=device).permute(0, 3, 1, 2)
-    case = calls_of(lambda: (block(x), encoder(torch.zeros(2, 2, 2, 16, device=device))))[index].case(1)
+    calls = calls_of(lambda: (block(x), encoder(torch.zeros(2, 2, 2, 16, device=device))))
+    (case,) = (call.case(1) for call in calls if call.operator.name == name)
     with tuned.trying({}) as trial:
         shipped, *call = saved_shapes()
         differentiate(*call)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastfusion.reference.rope import rope_angles
+from fastfusion.reference.rope import rope_angles, rotate
 from fastfusion.reference.softmax_beta import softmax_beta
 
 
@@ -31,6 +31,8 @@ def lean_attention_map(
     scales = rows.new_tensor([scale, 1.0]).view(2, 1, 1, 1, 1)
     if rope_base is None:
         rows = rows * scales
+    elif torch.compiler.is_compiling():  # Inductor has no complex numbers
+        rows = rotate(rows.unflatten(4, (segments, -1)).transpose(3, 4), rope_base).transpose(3, 4).flatten(4) * scales
     else:  # a rotation of channel pairs is one complex product
         angles = rope_angles(tokens, head_size, rope_base, qk.device)
         turns = torch.complex(angles.cos().to(precise), angles.sin().to(precise)).repeat(1, segments) * scales

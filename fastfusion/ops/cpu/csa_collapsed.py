@@ -12,6 +12,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
+def collapsed_csa(x: Tensor, parts: Sequence[int], *weights: Tensor, eps: float) -> Tensor:
+    """Equal to `reference.mag`, or with no `parts` to `reference.csa`. A channels-last x is never transposed."""
+    precise = torch.promote_types(weights[0].dtype, torch.float32)
+    with torch.autocast("cpu", enabled=False):
+        return _collapsed(x, parts, [weight.to(precise) for weight in weights], eps)
+
+
 def _side_by_side(g: Tensor, weights: Sequence[Tensor], eps: float) -> Tensor:
     """P independent CSAs on g[B,H,W,P,C], with weights that have P as their leading axis."""
     conv1x1_weight, conv1x1_bias, conv3x3_weight, conv3x3_bias, gn_weight, gn_bias = weights
@@ -52,8 +59,7 @@ def _side_by_side(g: Tensor, weights: Sequence[Tensor], eps: float) -> Tensor:
     return g.unflatten(3, (parts, channels)) * (logit.sigmoid() @ membership.T)
 
 
-def collapsed_csa(x: Tensor, parts: Sequence[int], weights: Sequence[Tensor], eps: float) -> Tensor:
-    """Equal to `reference.mag`, or with no `parts` to `reference.csa`. A channels-last x is never transposed."""
+def _collapsed(x: Tensor, parts: Sequence[int], weights: Sequence[Tensor], eps: float) -> Tensor:
     dtype, tokens = weights[0].dtype, x.permute(0, 2, 3, 1)
     if not parts:
         y = _side_by_side(tokens.to(dtype).contiguous()[:, :, :, None], [w[None] for w in weights], eps).flatten(3)

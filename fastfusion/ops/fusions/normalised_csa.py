@@ -5,13 +5,33 @@ from typing import Any
 
 from torch import Tensor
 
-from fastfusion.backend import runs_fused
-from fastfusion.ops._dispatch import first_order, only_wanted, records_eagerly
-from fastfusion.ops.batch_norm_act import Norm, check_norm, forward_twice, kernel_inputs, normalise_twice
+from fastfusion.ops._dispatch import Fusion
+from fastfusion.ops._library import first_order, only_wanted
+from fastfusion.ops.batch_norm_act import Norm, check_norm, kernel_inputs
 from fastfusion.ops.batch_norm_act import backward as norm_backward
 from fastfusion.ops.csa import backward as csa_backward
 from fastfusion.ops.csa import check_csa, csa
 from fastfusion.ops.csa import forward as csa_forward
+from fastfusion.ops.fusions.normalise_twice import forward_twice, normalise_twice
+
+
+def normalised_csa(
+    x: Tensor, weights: Sequence[Tensor], eps: float, residual: Tensor | None, norm: Norm
+) -> tuple[Tensor, Tensor]:
+    """`normalise_twice(csa(x, *weights), residual, norm)`, for a norm without an input bias."""
+    return _fusion(x, weights, eps, residual, norm)
+
+
+def _check(x: Tensor, weights: Sequence[Tensor], eps: float, residual: Tensor | None, norm: Norm) -> str | None:
+    return check_csa(x, [], *weights, eps=eps) or check_norm(x, residual, norm)
+
+
+def _in_turn(x: Tensor, weights: Sequence[Tensor], eps: float, residual: Tensor | None, norm: Norm) -> Any:
+    return normalise_twice(csa(x, *weights, eps=eps), residual, norm)
+
+
+def _fused(x: Tensor, weights: Sequence[Tensor], eps: float, residual: Tensor | None, norm: Norm) -> Any:
+    return _call(x, residual, norm.weight, norm.bias, *weights, eps, norm)
 
 
 def _forward(ctx: Any, x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -30,13 +50,5 @@ def _gradients(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
     return only_wanted(ctx, dx, g, *per_channel.unbind()[:2], *dweights)
 
 
-_fused = first_order("normalised_csa", _forward, _gradients)
-
-
-def normalised_csa(
-    x: Tensor, weights: Sequence[Tensor], eps: float, residual: Tensor | None, norm: Norm
-) -> tuple[Tensor, Tensor]:
-    """`normalise_twice(csa(x, *weights), residual, norm)`, for a norm without an input bias."""
-    if records_eagerly() and runs_fused("csa", x, check_csa(x, [], weights) or check_norm(x, residual, norm)):
-        return _fused(x, residual, norm.weight, norm.bias, *weights, eps, norm)
-    return normalise_twice(csa(x, *weights, eps=eps), residual, norm)
+_call = first_order("normalised_csa", _forward, _gradients)
+_fusion = Fusion("normalised_csa", _check, _in_turn, fused=_fused)

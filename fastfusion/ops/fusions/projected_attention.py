@@ -5,16 +5,52 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastfusion.backend import runs_fused
 from fastfusion.ops._checks import autocast, check_tensor
-from fastfusion.ops._dispatch import first_order, only_wanted, records_eagerly
-from fastfusion.ops.pooled_attention import backward, forward, pooled_attention_packed, prepare
+from fastfusion.ops._dispatch import Fusion
+from fastfusion.ops._library import first_order, only_wanted
+from fastfusion.ops.pooled_attention import backward, check_map, forward, map_inputs, pooled_attention_packed
 
-ROPE_BASE = 10000.0
+
+def projected_attention(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    *,
+    alpha: Tensor,
+    prior: Tensor,
+    beta: float | Tensor,
+    rope: bool,
+    activation: str,
+    encoding: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`pooled_attention_packed` of x [B,S,L,C] under qk = (x + encoding)·weightᵀ + bias, then x for two more consumers.
+
+    `weight` is [2·H·D,C], `bias` [2,H,D], and `encoding` [L,C] gets no gradient.
+    """
+    check_tensor("x", x, "BSLC")
+    check_tensor("bias", bias, (2, "H", "D"), like=x)
+    check_tensor("weight", weight, (bias.numel(), x.shape[3]), like=x)
+    options = {"beta": beta, "rope": rope, "rope_base": 10000.0, "scale": None, "activation": activation}
+    return _fusion(x, autocast(weight), encoding, bias, alpha=alpha, prior=prior, **options)
 
 
 def encoded(x: Tensor, encoding: Tensor | None) -> Tensor:
     return x if encoding is None else x + encoding.to(x.dtype)
+
+
+def _check(x: Tensor, weight: Tensor, encoding: Tensor | None, bias: Tensor, **options: Any) -> str | None:
+    if weight.dtype != x.dtype:
+        return "autocast has yet to cast x"
+    return check_map("qk", x.new_empty(()).expand(*x.shape[:3], *bias.shape), x.shape[3], options)
+
+
+def _in_turn(x: Tensor, weight: Tensor, encoding: Tensor | None, bias: Tensor, **options: Any) -> Any:
+    qk = F.linear(encoded(x, encoding), weight).unflatten(-1, bias.shape)
+    return pooled_attention_packed(qk, x, bias=bias, **options), x, x
+
+
+def _fused(x: Tensor, weight: Tensor, encoding: Tensor | None, bias: Tensor, **options: Any) -> Any:
+    return _call(weight, x, *map_inputs(x.shape[1], bias.shape[2], options | {"bias": bias}), encoding)
 
 
 def _forward(ctx: Any, weight: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -42,34 +78,5 @@ def _gradients(ctx: Any, dy: Tensor | None, *others: Tensor | None) -> tuple[Ten
     return only_wanted(ctx, dqk.T @ source.flatten(0, 2) if wanted[0] else None, dx, *learned)
 
 
-_fused = first_order("projected_attention", _forward, _gradients)
-
-
-def projected_attention(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    *,
-    alpha: Tensor,
-    prior: Tensor,
-    beta: float | Tensor,
-    rope: bool,
-    activation: str,
-    encoding: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`pooled_attention_packed` of x [B,S,L,C] under qk = (x + encoding)·weightᵀ + bias, then x for two more consumers.
-
-    `weight` is [2·H·D,C], `bias` [2,H,D], and `encoding` [L,C] gets no gradient.
-    """
-    check_tensor("x", x, "BSLC")
-    check_tensor("bias", bias, (2, "H", "D"), like=x)
-    check_tensor("weight", weight, (bias.numel(), x.shape[3]), like=x)
-    values = autocast(x)
-    if records_eagerly() and values.dtype == x.dtype:
-        shape_of_qk = x.new_empty(()).expand(*x.shape[:3], *bias.shape)
-        inputs, limit = prepare(shape_of_qk, None, x, alpha, prior, beta, rope, ROPE_BASE, None, activation, bias)
-        if runs_fused("pooled_attention", x, limit):
-            return _fused(autocast(weight), *inputs[2:], encoding)
-    qk = F.linear(encoded(x, encoding), weight).unflatten(-1, bias.shape)
-    options: dict[str, Any] = {"beta": beta, "rope": rope, "rope_base": ROPE_BASE, "activation": activation}
-    return pooled_attention_packed(qk, values, bias=bias, alpha=alpha, prior=prior, **options), x, x
+_call = first_order("projected_attention", _forward, _gradients)
+_fusion = Fusion("projected_attention", _check, _in_turn, fused=_fused)

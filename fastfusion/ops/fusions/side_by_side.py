@@ -5,8 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfusion.backend import runs_fused
-from fastfusion.ops._dispatch import records_eagerly
+from fastfusion.ops._dispatch import may_fuse
+
+
+def add_side_by_side(a: Tensor, b: Tensor) -> Tensor:
+    """a + b, from [G,...,C] to [...,G·C], written in place there."""
+    return (_AddSideBySide.apply(a, b) if may_fuse(a) else (a + b).movedim(0, -2)).flatten(-2)
 
 
 class _AddSideBySide(torch.autograd.Function):
@@ -20,9 +24,3 @@ class _AddSideBySide(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         gradient = gradient.movedim(-2, 0).contiguous()  # once, for the kernels behind both terms
         return gradient, gradient
-
-
-def add_side_by_side(a: Tensor, b: Tensor) -> Tensor:
-    """a + b, from [G,...,C] to [...,G·C], written in place there."""
-    fused = records_eagerly() and runs_fused("linear_act", a)
-    return (_AddSideBySide.apply(a, b) if fused else (a + b).movedim(0, -2)).flatten(-2)

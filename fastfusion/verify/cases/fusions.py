@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from fastfusion.ops.axis_attention import stacked_axis_attention
-from fastfusion.ops.batch_norm_act import Norm, normalise_twice
+from fastfusion.ops.batch_norm_act import Norm
+from fastfusion.ops.fusions.normalise_twice import normalise_twice
 from fastfusion.ops.fusions.normalised_csa import normalised_csa
 from fastfusion.ops.fusions.projected_attention import projected_attention
+from fastfusion.ops.fusions.stacked_axis_attention import stacked_axis_attention
 from fastfusion.verify.case import Case
 from fastfusion.verify.cases import batch_norm_act, csa
 

@@ -1,0 +1,110 @@
+"""Registers kernel launchers as opaque PyTorch operators, with their backward passes."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfusion import profiling
+
+_library = torch.library.Library("fastfusion", "DEF")
+
+
+def define(schema: str, launcher: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Define `torch.ops.fastfusion.<name>`, run by `launcher`, which is "module:function" under `kernels`.
+
+    `fake` returns empty outputs with the launcher's shapes, dtypes and strides. Triton loads on the first call.
+    """
+    name = schema[: schema.index("(")]
+
+    @cache
+    def load() -> Callable[..., Any]:
+        module, function = launcher.split(":")
+        return getattr(import_module(f"fastfusion.kernels.{module}"), function)
+
+    def run(*arguments: Any) -> Any:
+        return load()(*arguments)
+
+    def run_annotated(*arguments: Any) -> Any:
+        with profiling.annotate(name):
+            return run(*arguments)
+
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    for device in ("CUDA", "CPU"):
+        _library.impl(name, run_annotated if profiling.ENABLED else run, device)
+    torch.library.register_fake(f"fastfusion::{name}", fake, lib=_library)
+    return getattr(torch.ops.fastfusion, name).default
+
+
+class _FirstDerivative(torch.autograd.Function):
+    """Ties gradients to what they were computed from, so that differentiating them raises and never gives zero."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor) -> Tensor:
+        return gradient.view_as(gradient)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError('the fused operators have no second derivative; take it under use_backend("reference")')
+
+
+def first_order(
+    name: str, forward: Callable[..., Any], gradients: Callable[..., tuple[Any, ...]]
+) -> Callable[..., Any]:
+    """The `apply` of an autograd function whose two passes call defined operators.
+
+    `forward(ctx, *inputs)` and `gradients(ctx, *output_gradients)` are as in `torch.autograd.Function`, except that an
+    output which the loss does not use has None for its gradient.
+    """
+
+    def run_forward(ctx: Any, *inputs: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        with torch._C._AutoDispatchBelowAutograd():
+            return forward(ctx, *inputs)
+
+    def run_backward(ctx: Any, *incoming: Tensor | None) -> tuple[Any, ...]:
+        if all(gradient is None for gradient in incoming):
+            return (None,) * len(ctx.needs_input_grad)
+        if not torch.is_grad_enabled():
+            return gradients(ctx, *incoming)
+        with torch.no_grad():
+            results = gradients(ctx, *incoming)
+        anchor = torch.empty(0, requires_grad=True)
+        sources = [anchor, *(t for t in (*incoming, *ctx.saved_tensors) if t is not None)]
+        return tuple(None if result is None else _FirstDerivative.apply(result, *sources) for result in results)
+
+    methods = {"forward": staticmethod(run_forward), "backward": staticmethod(run_backward)}
+    return type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+
+
+def differentiable(
+    operator: Any, save: Callable[[Any, tuple[Any, ...], Any], None], gradients: Callable[..., tuple[Any, ...]]
+) -> Callable[..., Any]:
+    """Give a defined operator its backward pass, and return the cheapest way to call it (positionally).
+
+    `save(ctx, inputs, output)` is as in `torch.library.register_autograd`, and `gradients` as in `first_order`.
+    """
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = operator(*inputs)
+        save(ctx, inputs, output)
+        return output
+
+    name = operator.__name__.removesuffix(".default")
+    apply = first_order(name, forward, gradients)
+    _library.impl(name, apply, "Autograd")
+
+    def call(*inputs: Any) -> Any:
+        # Eager calls skip one trip through the dispatcher; the compiler needs the operator itself.
+        return operator(*inputs) if torch.compiler.is_compiling() else apply(*inputs)
+
+    return call
+
+
+def only_wanted(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    """The gradients of a function's first inputs, with None for those that need none and for the remaining inputs."""
+    return tuple(gradient if needed else None for gradient, needed in zip_longest(gradients, ctx.needs_input_grad))
