@@ -125,8 +125,8 @@ class SkeletonTask(Task, Probes):
     def features(self, model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
         x, read = _middle_view(inputs), []
         with model.get_submodule(self.head).register_forward_pre_hook(lambda _, given: read.append(given[0])):
-            model(x)
-        return {"clip": read[-1].reshape(len(x), -1)}
+            logits = model(x)
+        return {"clip": (read[-1] if read else logits).reshape(len(x), -1)}  # some use only their head's weights
 
     def at_frame_counts(self, model: nn.Module) -> dict[int, Task]:
         if not (step := getattr(model, "frame_step", 0)):

@@ -30,7 +30,7 @@ def clips(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(clips, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "run"
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit, match=r"^0$"):
         main(["train", "maformer", "--data", str(clips), "--out", str(out), *SET_TINY])
     return out
 
@@ -87,7 +87,7 @@ def test_names_cannot_act_on_the_terminal(run, clips, tmp_path, capsys):
 def test_a_name_that_the_terminal_cannot_encode_is_escaped(run, clips, tmp_path, monkeypatch):
     (tmp_path / "zoë.npy").write_bytes(skeleton_files(clips)[0].read_bytes())
     monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit, match=r"^0$"):
         main(["predict", str(run), str(tmp_path / "zoë.npy")])
     assert rb"zo\xeb.npy" in terminal.buffer.getvalue()
 

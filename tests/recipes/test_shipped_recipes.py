@@ -57,9 +57,9 @@ def test_skipping_absent_bodies_changes_no_result(clips, tmp_path, monkeypatch):
 
 
 def test_utd_mhad(real_data, tmp_path):
-    results = train("maformer-utd-tiny", real_data / "utd-mhad", tmp_path / "run", "epochs=6")
+    results = train("maformer-utd-tiny", real_data / "utd-mhad", tmp_path / "run", "epochs=6", "precision=float32")
     assert (results["train"]["clips"], results["test"]["clips"]) == (431, 430)
-    assert results["test"]["top1"] > 0.2  # chance is 1 in 27
+    assert results["test"]["top1"] > 0.7  # three seeds give 0.77 to 0.86, and a tenth of the rate 0.58
     with zipfile.ZipFile(real_data / "utd-mhad" / "Skeleton.zip") as archive:
         archive.extractall(tmp_path)
     assert_predict_equals_evaluate(tmp_path / "run", lambda name: tmp_path / "Skeleton" / f"{name}_skeleton.mat")
@@ -73,7 +73,8 @@ def test_nw_ucla_reports_its_duplicates(recipe, real_data, tmp_path):
 
 
 def test_copies_of_validation_clips_are_no_fresh_test_clips(real_data, tmp_path):
-    results = train("maformer-ucla", real_data / "nw-ucla", tmp_path, "data.split=xview-validation", "input.views=1")
+    results = train("maformer-ucla", real_data / "nw-ucla", tmp_path, "data.split=xview-validation", "validation=0.5")
+    assert any("validation clips of its own" in note for note in results["notes"])
     assert "95 of the 464 test clips are exact copies of training or validation clips." in results["notes"]
     assert results["test"]["without_duplicates"]["clips"] == 464 - 95
     assert training.evaluate(tmp_path).scores() == results["test"]
@@ -88,7 +89,7 @@ def test_the_general_recipe_takes_pixels_with_missing_joints_and_no_split(clips,
         (tmp_path / "mine" / file.parent.name).mkdir(parents=True, exist_ok=True)
         np.save(tmp_path / "mine" / file.parent.name / f"{number}.npy", pixels)
     results = train("maformer", tmp_path / "mine", tmp_path / "run", "epochs=3")
-    assert results["history"][-1]["loss"] < results["history"][0]["loss"]
+    assert results["history"][-1]["loss"] < 0.8 * results["history"][0]["loss"]
     notes = " ".join(results["notes"])
     assert all(fact in notes for fact in ("stratified", "coco17", "96 missing joint"))
     assert training.Run.open(tmp_path / "run").task.format.channels == "xy"

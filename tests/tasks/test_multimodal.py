@@ -283,7 +283,7 @@ def test_sensors_train_without_the_video_extra_and_video_asks_for_it(clips, film
         ("model.skeleton.frozen=true", "model.backbones_from"),
         ("input.inertial.window=20", "at least 45"),
         ("model.heads=3", "must divide"),
-        ("data.modalities=[skeleton,rgb]", "rgb"),
+        ("data.modalities=[skeleton,rgb]", "no training clip has rgb"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(clips, tmp_path, setting, message):

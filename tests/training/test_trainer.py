@@ -169,6 +169,12 @@ def test_the_weight_average_is_what_gets_saved(clips, tmp_path, monkeypatch):
     assert not torch.equal(expected, seen[-1])
 
 
+def test_milestones_that_the_run_never_reaches_are_named(clips, tmp_path):
+    results = train(tmp_path, clips, "epochs=2", "optimizer.schedule=step", "optimizer.milestones=1,2,9")
+    assert "The run ends before the rate falls at the optimizer.milestones 2, 9." in results["notes"]
+    assert [row["lr"] for row in results["history"]] == pytest.approx([0.1, 0.01])
+
+
 def test_label_smoothing_changes_the_training(clips, tmp_path):
     for share in ("0", "0.2"):
         train(tmp_path / share, clips, f"label_smoothing={share}")

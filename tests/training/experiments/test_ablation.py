@@ -47,6 +47,13 @@ def test_the_papers_lists_leave_out_what_the_recipe_already_is(name, rows):
     assert len(ablation._distinct_changes(recipe, ())) == rows
 
 
+def test_a_variant_without_effect_is_left_out_of_the_papers_list_but_refused_if_asked_for():
+    recipe = training.load_recipe("maformer", ["model.feed_forward=conv"])
+    assert not any("groups" in variant for variant in ablation._distinct_changes(recipe, ()))
+    with pytest.raises(InputError, match="has no effect"):
+        ablation._distinct_changes(recipe, ["model.groups=4"])
+
+
 @pytest.mark.parametrize(
     ("variant", "message"),
     [
@@ -81,7 +88,7 @@ def test_a_variants_data_is_found_from_anywhere(clips, tmp_path, monkeypatch):
 
 def test_the_command_prefers_validation_clips(clips, tmp_path, capsys):
     settings = [f"--set={setting}" for setting in (*TINY, "epochs=1", "validation=0.3")]
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit, match=r"^0$"):
         main(
             [
                 "ablate",
