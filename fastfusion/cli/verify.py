@@ -1,82 +1,108 @@
 """`fastfusion verify`"""
 
-import json
 import math
 import os
 from importlib.util import find_spec
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import track
-from rich.table import Table
-from rich.text import Text
 
+from fastfusion import backend
+from fastfusion.cli.output import say_json
 from fastfusion.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+    from fastfusion.verify import Verdict
+
+_ROW = "{:<6}  {:<7}  {:<8}  {:>7}  {:>7}  {:>7}  {:<15}  {}"
+_HEADING = _ROW.format("", "backend", "dtype", "error", "plain", "allowed", "worst tensor", "case")
+
+
+def _device_of_the_kernels() -> "torch.device":
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
+    if backend.interpreting():
+        return torch.device("cpu")
+    if reason := backend._obstacle(torch.empty(0, device="cuda")):
+        raise InputError(f"the kernels cannot be verified on {torch.cuda.get_device_name()}: {reason}")
+    return torch.device("cuda")
+
+
+def _row(name: str, form: str, dtype: str, verdict: "Verdict") -> str:
+    figures = ["-"] * 4
+    if verdict.errors:
+        worst = verdict.worst
+        figures = [*(f"{value:.1e}" for value in (worst.fused, worst.plain, worst.allowed)), worst.tensor]
+    label = f"{name} ({verdict.fault})" if verdict.fault else name
+    return _ROW.format("ok" if verdict.passed else "FAILED", form, dtype, *figures, label)
+
+
+def _fields(verdict: "Verdict") -> dict[str, Any]:
+    return {
+        "passed": verdict.passed,
+        "fault": verdict.fault,
+        "launches": {"forward": verdict.forward_launches, "backward": verdict.backward_launches},
+        "errors": {
+            e.tensor: {"fused": e.fused if math.isfinite(e.fused) else None, "plain": e.plain, "allowed": e.allowed}
+            for e in verdict.errors
+        },
+    }
 
 
 def verify(
     operators: Annotated[list[str] | None, typer.Argument(help="Operators to check; all by default.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every error as JSON.")] = False,
 ) -> None:
-    """Check every operator's kernels, forward and backward, against float64."""
+    """Check every operator's kernels and CPU form, forward and backward, against float64."""
     import torch
 
-    if find_spec("triton") is None:
-        raise InputError("Triton is not installed, so there are no kernels to verify")
-    if not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
+    device = _device_of_the_kernels()
+    gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
 
-    from fastfusion.backend import interpreting
-    from fastfusion.verify import all_cases, check, runnable
+    from fastfusion.verify import Verdict, all_cases, check, checks
 
-    cases = all_cases()
-    known = sorted({case.operator for case in cases})
+    known = sorted({case.operator for case in all_cases()})
     if unknown := sorted(set(operators or ()) - set(known)):
         raise InputError(f"no operator is called {unknown[0]!r}; there are {', '.join(known)}")
-    device = torch.device("cpu" if interpreting() else "cuda")
     jobs = [
-        (case, dtype) for case in cases if case.operator in (operators or known) for dtype in runnable(case, device)
+        (case, *how) for case in all_cases() if case.operator in (operators or known) for how in checks(case, device)
     ]
-    progress = Console(stderr=True)
-    verdicts = [
-        (case, str(dtype).removeprefix("torch."), check(case, dtype, device))
-        for case, dtype in track(jobs, "Verifying", console=progress, transient=True, disable=not progress.is_terminal)
-    ]
-    failures = sum(not verdict.passed for *_, verdict in verdicts)
-    gpu = None if interpreting() else torch.cuda.get_device_name()
-
-    if as_json:
-        checks = [
-            {
-                "operator": case.operator,
-                "case": case.label,
-                "dtype": dtype,
-                "passed": verdict.passed,
-                "launches": {"forward": verdict.forward_launches, "backward": verdict.backward_launches},
-                "errors": {
-                    e.tensor: {
-                        "fused": e.fused if math.isfinite(e.fused) else None,
-                        "plain": e.plain,
-                        "allowed": e.allowed,
-                    }
-                    for e in verdict.errors
-                },
-            }
-            for case, dtype, verdict in verdicts
-        ]
-        ran_on = "gpu" if gpu else "interpreter"
-        print(json.dumps({"passed": not failures, "ran_on": ran_on, "gpu": gpu, "checks": checks}, indent=2))
+    if gpu:
+        ran_on, where = "gpu", f"The kernels ran on the GPU ({gpu})."
+    elif find_spec("triton"):
+        ran_on, where = "interpreter", "The kernels ran in Triton's interpreter, which cannot check them in bfloat16."
     else:
-        columns = ("case", "dtype", "worst tensor", "fused", "plain", "allowed", "")
-        table = Table(*columns, title="Largest error against float64", box=None)
-        for case, dtype, verdict in verdicts:
-            worst, outcome = verdict.worst, Text("ok") if verdict.passed else Text("FAILED", "bold red")
-            figures = (f"{value:.1e}" for value in (worst.fused, worst.plain, worst.allowed))
-            table.add_row(Text(case.name), dtype, worst.tensor, *figures, outcome)
-        console = Console()
-        Console(width=console.width if console.is_terminal else 160).print(table)
-        where = f"on the GPU ({gpu})" if gpu else "in Triton's interpreter on the CPU, which cannot check bfloat16"
-        print(f"{len(verdicts) - failures} of {len(verdicts)} checks passed. The kernels ran {where}.")
-    if failures:
+        ran_on, where = "cpu", "Only the CPU forms ran, since Triton is not installed."
+        if not (jobs := [job for job in jobs if job[-1] == "cpu"]):
+            raise InputError("Triton is not installed, and these operators have no CPU form to verify")
+
+    results: list[dict[str, Any]] = []
+    typer.echo(_HEADING, err=as_json)
+    for case, dtype, place, form in jobs:
+        gpu_is_lost = False
+        try:
+            verdict = check(case, dtype, place, form)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            verdict = Verdict([], fault=f"{type(error).__name__}: {cause}")
+            gpu_is_lost = isinstance(error, torch.AcceleratorError)
+        precision = str(dtype).removeprefix("torch.")
+        typer.secho(_row(case.name, form, precision, verdict), err=as_json, fg=None if verdict.passed else "red")
+        names = {"operator": case.operator, "case": case.label, "backend": form, "dtype": precision}
+        results.append(names | _fields(verdict))
+        if gpu_is_lost:
+            typer.echo(
+                "Nothing more can run on the GPU in this process, so the other checks were not made.", err=as_json
+            )
+            break
+
+    passes = sum(result["passed"] for result in results)
+    typer.echo(f"{passes} of {len(jobs)} checks passed. {where}", err=as_json)
+    if as_json:
+        say_json({"passed": passes == len(jobs), "ran_on": ran_on, "gpu": gpu, "checks": results})
+    if passes < len(jobs):
         raise typer.Exit(1)

@@ -18,8 +18,8 @@ def draw_arguments(
 ) -> Arguments:
     """The same values on every call. They are rounded to `dtype`, and then `widened` to another if that is given.
 
-    Each `rounding` but 0 first scales every tensor by a factor within 3% of 1. The problem stays as hard as it was,
-    and constants and zeros stay so, but all its rounding errors fall anew.
+    Each `rounding` but 0 first shrinks every tensor by up to 5%. The problem stays about as hard, and constants
+    and zeros stay so, but all its rounding errors fall anew.
     """
     factors = Random(rounding)
     with torch.random.fork_rng(devices=[]):
@@ -28,7 +28,7 @@ def draw_arguments(
     for name, value in arguments.items():
         if isinstance(value, Tensor) and value.is_floating_point():
             stays_float32 = isinstance(value, torch.nn.Parameter) or name in case.buffers
-            scaled = value.detach() * (factors.uniform(0.97, 1.03) if rounding else 1.0)
+            scaled = value.detach() * (factors.uniform(0.95, 1.0) if rounding else 1.0)
             rounded = scaled.to(device, torch.float32 if stays_float32 else dtype)
             held = rounded.to(torch.promote_types(rounded.dtype, widened or dtype))
             arguments[name] = held.requires_grad_(name not in case.buffers)

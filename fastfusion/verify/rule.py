@@ -94,8 +94,9 @@ def plain_losses(
 def hold_to_rule(case: Case, dtype: torch.dtype, pairs: Pairs, incoming: Incoming = incoming_gradient) -> list[Error]:
     """The errors of `pairs`. More roundings only raise the allowance, so they stop once every tensor is within it."""
     errors = [_error(name, *pair, dtype) for name, pair in pairs.items()]
+    device = next(iter(pairs.values()))[0].device
     for rounding in range(ROUNDINGS):
-        lost = plain_losses(case, dtype, pairs["out"][0].device, rounding, incoming)
+        lost = plain_losses(case, dtype, device, rounding, incoming)
         errors = [replace(error, plain=max(error.plain, lost[error.tensor])) for error in errors]
         if all(error.passed for error in errors):
             break

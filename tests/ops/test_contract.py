@@ -1,6 +1,7 @@
-"""The contract of every operator, checked for each row of the table in `fastfusion.verify.cases`."""
+"""The contract of every operator, on each backend that it lists, for each row of `fastfusion.verify.cases`."""
 
 import inspect
+from dataclasses import dataclass
 from functools import cache, partial
 
 import pytest
@@ -10,28 +11,53 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from fastfusion import ops, reference, use_backend
+from fastfusion import ops, reference
 from fastfusion.kernels.runtime.launch import launches
-from fastfusion.verify import all_cases, check, runnable
-from fastfusion.verify.calls import as_tuple, differentiate, draw_arguments, function, fused, incoming_gradient
+from fastfusion.ops._dispatch import OPERATORS, forced
+from fastfusion.verify import Case, all_cases, check, runnable
+from fastfusion.verify.accuracy import backends
+from fastfusion.verify.calls import as_tuple, differentiate, draw_arguments, function, incoming_gradient, literal
 from fastfusion.verify.rule import assess, beside_float64, hold_to_rule
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
-CASES = all_cases()
+
+
+@dataclass(frozen=True)
+class Call(Case):
+    """A case on one backend. Calling it proves that the backend ran."""
+
+    backend: str = "fused"
+    device: torch.device = DEVICE
+
+    @property
+    def half(self):
+        return runnable(self, self.device, self.backend)[-1]
+
+    def __call__(self, arguments, wrap=lambda operator: operator):
+        with forced(self.backend) as ran:
+            outputs = wrap(function(self))(**arguments)
+        assert self.backend in dict(ran).values()
+        return outputs
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: f"{case.name}, {case.backend}")
+
+
+CASES = [Call(**vars(case), backend=b, device=d) for case in all_cases() for b, d in backends(case, DEVICE).items()]
 TYPICAL = [case for case in CASES if case.batched and not case.gpu_only]
-typical = pytest.mark.parametrize("case", TYPICAL, ids=lambda case: case.name)
+typical, kernels = each(TYPICAL), each([case for case in TYPICAL if case.backend == "fused"])
 # Where an operator's scratch space dwarfs a tiny sample, a full-sized one is repeated instead.
-REPEATABLE = {case.operator: case for case in sorted(CASES, key=lambda case: case.gpu_only) if case.batched}
+REPEATABLE = {c.operator: c for c in sorted(CASES, key=lambda c: c.gpu_only) if c.batched and c.backend == "fused"}
 del REPEATABLE["contrastive_loss"]  # its output has no batch axis
 
 
-def draw(case, dtype=torch.float32, device=DEVICE):
-    return draw_arguments(case, dtype, device)
+def draw(case, dtype=torch.float32, device=None):
+    return draw_arguments(case, dtype, device or case.device)
 
 
 def run(case, arguments, incoming=incoming_gradient):
-    return differentiate(fused(case)(**arguments), arguments, incoming)
+    return differentiate(case(arguments), arguments, incoming)
 
 
 @cache
@@ -63,17 +89,20 @@ def test_every_operator_has_a_reference_and_rows():
     for name in ops.__all__:
         assert inspect.signature(getattr(ops, name)) == inspect.signature(getattr(reference, name)), name
     assert {case.operator for case in TYPICAL if case.fusion is None} == set(ops.__all__)
+    assert {case.operator for case in TYPICAL} == set(OPERATORS)
 
 
 @pytest.mark.parametrize(
     ("case", "dtype"),
-    [pytest.param(case, dtype, id=f"{case.name}, {dtype}") for case in CASES for dtype in runnable(case, DEVICE)],
+    [
+        pytest.param(case, dtype, id=f"{case.name}, {case.backend}, {dtype}")
+        for case in CASES
+        for dtype in runnable(case, case.device, case.backend)
+    ],
 )
 def test_accuracy(case, dtype, poisoned):
-    verdict = check(case, dtype, DEVICE)
-    assert [error for error in verdict.errors if not error.passed] == []
-    assert verdict.forward_launches > 0
-    assert verdict.backward_launches > 0
+    verdict = check(case, dtype, case.device, case.backend)
+    assert verdict.passed, verdict.fault or verdict.worst
 
 
 @typical
@@ -103,7 +132,7 @@ def test_any_strides_and_nothing_is_changed(case, poisoned):
         incoming.append(scattered(incoming_gradient(y)))
         return incoming[-1]
 
-    assert_accurate(case, fused(case)(**arguments), arguments, incoming=scattered_gradient)
+    assert_accurate(case, case(arguments), arguments, incoming=scattered_gradient)
     for name, x in tensors(draw(case)).items():
         if name not in case.buffers:
             torch.testing.assert_close(arguments[name], x, rtol=0, atol=0, equal_nan=True)
@@ -113,27 +142,25 @@ def test_any_strides_and_nothing_is_changed(case, poisoned):
 @typical
 def test_expanded_gradients(case):
     arguments = draw(case)
-    assert_accurate(case, fused(case)(**arguments), arguments, incoming=lambda y: y.new_ones(()).expand_as(y))
+    assert_accurate(case, case(arguments), arguments, incoming=lambda y: y.new_ones(()).expand_as(y))
 
 
 @typical
 def test_autocast(case):
-    arguments = draw(case, HALF)
-    with torch.autocast(DEVICE.type, HALF):
-        outputs = fused(case)(**arguments)
-    assert_accurate(case, outputs, arguments, HALF)
+    arguments = draw(case, case.half)
+    with torch.autocast(case.device.type, case.half):
+        outputs = case(arguments)
+    assert_accurate(case, outputs, arguments, case.half)
 
 
 @typical
 def test_compiles_as_one_graph(case):
     torch.compiler.reset()
-    operator = function(case)
     # Inductor needs a C++ build for each CPU graph; the tracing that could fail is the same without it.
-    backend = "inductor" if DEVICE.type == "cuda" else "aot_eager"
+    compiler = "inductor" if case.device.type == "cuda" else "aot_eager"
     arguments, before = draw(case), launches.total()
-    with use_backend("fused"):
-        outputs = torch.compile(lambda a: operator(**a), fullgraph=True, backend=backend)(arguments)
-    assert launches.total() > before
+    outputs = case(arguments, lambda f: torch.compile(lambda **a: f(**a), fullgraph=True, backend=compiler))
+    assert (launches.total() > before) == (case.backend == "fused")
     assert_accurate(case, outputs, arguments)
 
 
@@ -148,7 +175,7 @@ class Recorder(TorchDispatchMode):
         return operator(*arguments, **(options or {}))
 
 
-@typical
+@kernels
 def test_opcheck(case):
     with Recorder() as recorder:
         run(case, draw(case))
@@ -164,7 +191,7 @@ def test_opcheck(case):
 @typical
 def test_checkpointing_gives_the_same_bits(case):
     arguments = draw(case)
-    result = differentiate(checkpoint(lambda: fused(case)(**arguments), use_reentrant=False), arguments)
+    result = differentiate(checkpoint(lambda: case(arguments), use_reentrant=False), arguments)
     names = result.keys() - set(case.buffers)  # the forward pass ran twice, and updated them twice
     assert_same_bits({name: result[name] for name in names}, {name: baseline(case)[name] for name in names})
 
@@ -173,14 +200,14 @@ def test_checkpointing_gives_the_same_bits(case):
 def test_offloading_may_change_the_strides_of_saved_tensors(case):
     arguments = draw(case)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
-        outputs = fused(case)(**arguments)
+        outputs = case(arguments)
     assert_accurate(case, outputs, arguments)
 
 
 @typical
 def test_inference_mode(case):
     with torch.inference_mode():
-        output = as_tuple(fused(case)(**changed(draw(case), torch.clone)))[0]
+        output = as_tuple(case(changed(draw(case), torch.clone)))[0]
     assert_same_bits(output, baseline(case)["out"])
 
 
@@ -193,13 +220,24 @@ def test_frozen_inputs(case):
     assert_same_bits(run(case, arguments)[f"d{live}"], baseline(case)[f"d{live}"])
 
 
-@typical
+@kernels
 def test_a_second_derivative_raises(case):
     arguments = draw(case)
     x = next(x for x in tensors(arguments).values() if x.requires_grad)
-    (gradient,) = torch.autograd.grad(as_tuple(fused(case)(**arguments))[0].sum(), x, create_graph=True)
+    (gradient,) = torch.autograd.grad(as_tuple(case(arguments))[0].sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="second derivative"):
         (gradient.square().sum() + x.sum()).backward()
+
+
+@each([case for case in TYPICAL if case.backend == "cpu"])
+def test_a_cpu_form_has_the_references_second_derivative(case):
+    def second_derivative(operator):
+        arguments = draw_arguments(case, torch.float32, "cpu", torch.float64)
+        x = next(x for x in tensors(arguments).values() if x.requires_grad)
+        (gradient,) = torch.autograd.grad(operator(arguments).square().sum(), x, create_graph=True)
+        return differentiate(gradient, arguments)
+
+    torch.testing.assert_close(second_derivative(case), second_derivative(lambda a: literal(case)(**a)))
 
 
 @typical
@@ -216,17 +254,17 @@ def test_bad_arguments_are_named_before_any_launch(case, spoil):
         if name == names[0] and arguments[name].is_meta:
             continue  # the first tensor decides the device, so another is named
         with pytest.raises((TypeError, ValueError), match=rf"\b{name}\b"):
-            fused(case)(**arguments)
+            case(arguments)
     assert launches.total() == before
 
 
 @pytest.mark.gpu
-@typical
+@kernels
 def test_graph_replay_on_a_side_stream(case):
     arguments, graph, stream = draw(case), torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        outputs = as_tuple(fused(case)(**arguments))
+        outputs = as_tuple(case(arguments))
         incoming = {y.shape: incoming_gradient(y) for y in outputs}
         assert_same_bits(differentiate(outputs, arguments), baseline(case))
         arguments = changed(draw(case), torch.ones_like)
@@ -239,7 +277,7 @@ def test_graph_replay_on_a_side_stream(case):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@typical
+@kernels
 def test_second_gpu(case):
     assert_same_bits(run(case, draw(case, device="cuda:1")), baseline(case))
 
@@ -250,7 +288,7 @@ def repeat(x, times):
 
 
 @pytest.mark.gpu
-@typical
+@kernels
 def test_a_new_batch_size_does_not_recompile(case, monkeypatch):
     import triton
 
@@ -278,27 +316,27 @@ class Linear(torch.autograd.Function):
 
 def assert_the_last_repeat_is_accurate(case, times):
     """A repeated batch repeats its results, up to the last sample."""
-    arguments = draw(case, HALF)
+    arguments = draw(case, case.half)
     many, last = partial(repeat, times=times), lambda x: x[-len(x) // times :].clone()
     repeats = {name: Linear.apply(arguments[name], many, last) for name in case.batched}
-    outputs = tuple(Linear.apply(y, last, many) for y in as_tuple(fused(case)(**arguments | repeats)))
-    pairs = beside_float64(case, outputs, arguments, draw_arguments(case, HALF, DEVICE, torch.float64))
+    outputs = tuple(Linear.apply(y, last, many) for y in as_tuple(case(arguments | repeats)))
+    pairs = beside_float64(case, outputs, arguments, draw_arguments(case, case.half, case.device, torch.float64))
     by_sample = {name: pairs[name] for name in ("out", *(f"d{name}" for name in case.batched)) if name in pairs}
-    assert [error for error in hold_to_rule(case, HALF, by_sample) if not error.passed] == []
+    assert [error for error in hold_to_rule(case, case.half, by_sample) if not error.passed] == []
 
 
-@pytest.mark.parametrize("case", [case for case in TYPICAL if "norm" in case.operator], ids=lambda case: case.name)
+@each([case for case in TYPICAL if "norm" in case.operator or case.backend == "cpu"])
 def test_a_repeated_batch(case):
     assert_the_last_repeat_is_accurate(case, 2)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", REPEATABLE.values(), ids=lambda case: case.name)
+@each(REPEATABLE.values())
 def test_more_than_65535_programs_and_2_to_the_31_elements(case):
     if torch.cuda.get_device_properties(DEVICE).total_memory < 70 * 2**30:
         pytest.skip("needs 70 GiB of GPU memory")
-    arguments = draw(case, HALF)
-    out = as_tuple(fused(case)(**arguments))[0]
+    arguments = draw(case, case.half)
+    out = as_tuple(case(arguments))[0]
     largest = max(out.numel(), *(arguments[name].numel() for name in case.batched))
     assert_the_last_repeat_is_accurate(case, max(2**31 // largest + 2, 1 if case.gpu_only else 65536 // len(out) + 1))
     torch.cuda.empty_cache()

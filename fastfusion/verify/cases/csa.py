@@ -17,6 +17,7 @@ def row(
     parts: tuple[int, ...] = (),
     values: Callable[..., Tensor] = torch.randn,
     memory_format: torch.memory_format = torch.channels_last,
+    eps: float | None = None,
     **options: Any,
 ) -> Case:
     def weight(*size: int, scale: float = 1.0) -> Parameter:
@@ -26,6 +27,7 @@ def row(
         return {
             "x": values(shape).contiguous(memory_format=memory_format),
             **({"parts": parts} if parts else {}),
+            **({"eps": eps} if eps else {}),
             "conv1x1_weight": weight(c, c, 1, 1, scale=c**-0.5),
             "conv1x1_bias": weight(c),
             "conv3x3_weight": weight(c, c, 3, 3, scale=c**-0.5),
@@ -59,6 +61,8 @@ CASES = [
     row("image", (2, 256, 80, 80), 16, gpu_only=True),
     row("image, contiguous", (2, 256, 80, 80), 16, memory_format=CONTIGUOUS, gpu_only=True, compiled_offline=FLOAT32),
     row("two parts", (2, 8, 2, 6), 4, (1, 2), batched=("x",)),
+    # The group norm all but cancels the gradient of the gates' bias, unless eps is as large as the variance.
+    row("two parts, a large eps", (2, 8, 2, 6), 4, (1, 2), eps=0.5),
     row("five parts, contiguous", (1, 6, 2, 50), 3, NTU_PARTS, memory_format=CONTIGUOUS),
     row("parts of unequal strips", (1, 16, 3, 42), 4, (5, 1, 1)),
     row("MAFormer, width 64", (2, 64, 20, 150), 4, NTU_PARTS, gpu_only=True, compiled_offline=BFLOAT16),

@@ -116,6 +116,7 @@ CASES = [
     ),
     _counting(_csa("sample weights", (3, 8, 2, 5), 2, weights=(3, 0, 0.5))),
     _csa("mean 1,000", (1, 16, 5, 7), 4, {"values": lambda shape: 1000 + torch.randn(shape)}),
+    _csa("variance below eps", (2, 8, 2, 3), 4, {"values": lambda shape: 0.01 * torch.randn(shape)}),
     _csa("constant", (1, 16, 3, 5), 4, CONSTANT),
     _csa("zeros", (1, 16, 3, 5), 4, {"values": torch.zeros}),
     _csa("MAFormer, width 64", (3, 64, 20, 150), 4, weights=(1, 0, 2), gpu_only=True),

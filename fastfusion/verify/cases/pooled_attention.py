@@ -52,6 +52,7 @@ def _draw_apply_map() -> dict[str, Any]:
 
 
 BARE = {"bias": None, "alpha": None, "prior": None, "beta": 0.0, "rope": False, "scale": 0.1}
+RELU_LAST = {"activation": "relu", "beta": 1.0, "alpha": None, "prior": None}  # the rule sees a kink only in an output
 
 CASES = [
     *(_case("2×2×5", (2, 2, 5, 2, 16, 16), operator, batched=True) for operator in _TENSORS),
@@ -65,6 +66,7 @@ CASES = [
     _case("tanh", (1, 2, 19, 2, 8, 8), changes={"activation": "tanh", "beta": 1.0}, compiled_offline=BFLOAT16),
     _case("tanh of small scores", (1, 2, 5, 1, 4, 8), changes={"activation": "tanh", "beta": 1.0, "scale": 1e-3}),
     _case("ReLU", (1, 2, 19, 2, 8, 8), changes={"activation": "relu", "beta": 1.0}),
+    _case("ReLU last", (1, 2, 19, 2, 8, 8), "attention_map", changes=RELU_LAST),
     _case("logits of ±1e4", (1, 2, 19, 2, 8, 8), shared_logit=1e4),
     _case("logits of ±1e4, none one-hot", (1, 2, 19, 2, 8, 8), shared_logit=1e4, changes={"bias": None, "rope": False}),
     _case("zeros", (1, 2, 19, 2, 8, 8), size=0.0, changes={"bias": None}),
