@@ -24,7 +24,18 @@ from fastfusion.kernels.runtime import launch
 from fastfusion.verify.calls import differentiate, draw_arguments, fused
 from fastfusion.verify.cases import all_cases
 
-GPUS = {80: launch.Gpu(80, 108, 163 * 1024), 86: launch.Gpu(86, 84, 99 * 1024), 90: launch.Gpu(90, 132, 227 * 1024)}
+GPUS = {
+    capability: launch.Gpu(capability, multiprocessors, kibibytes * 1024)
+    for capability, multiprocessors, kibibytes in (
+        (80, 108, 163),  # A100
+        (86, 84, 99),  # A40, RTX 3090 Ti
+        (89, 128, 99),  # RTX 4090
+        (90, 132, 227),  # H100
+        (100, 148, 227),  # B200
+        (120, 170, 99),  # RTX 5090
+    )
+}
+TENSOR_MEMORY_COLUMNS = 512
 
 
 @dataclass(frozen=True)
@@ -79,17 +90,23 @@ def describe(binary: Any) -> str:
 
 def fault(binary: Any, gpu: launch.Gpu) -> str | None:
     """Why a compiled kernel must not ship, if there is a reason."""
-    if binary.metadata.shared > gpu.shared_memory:
+    if binary.metadata.shared > gpu.shared_memory or (binary.metadata.tmem_size or 0) > TENSOR_MEMORY_COLUMNS:
         return "DOES NOT FIT"
     # Triton 3.6 can give a warp's four threads more of a dot's inner axis than there is, and the result is wrong.
     operands = re.findall(r"tt\.dot .*? : tensor<\d+x(\d+)x[^>]*kWidth = (\d+)", binary.asm["ttgir"])
     return "MISCOMPILED DOT" if any(4 * int(width) > int(depth) for depth, width in operands) else None
 
 
+def _spread(index: int) -> tuple[int, int]:
+    """One of the GPUs with the least shared memory, so that every case is seen to fit, and one of the others."""
+    return (86, 89, 120)[index % 3], (80, 100, 90)[index % 3]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("operators", nargs="*", help="default: all")
     parser.add_argument("--arch", type=int, choices=GPUS, action="append", help="default: all")
+    parser.add_argument("--spread", action="store_true", help="each case for two of the GPUs, taken in turn")
     options = parser.parse_args()
     if backend.interpreting():
         parser.error("unset TRITON_INTERPRET")
@@ -98,12 +115,12 @@ def main() -> int:
     if not jobs:
         parser.error(f"nothing to compile for {', '.join(options.operators)}")
     faults = 0
-    for gpu in (GPUS[capability] for capability in options.arch or GPUS):
-        for case, dtype in jobs:
+    for index, (case, dtype) in enumerate(jobs):
+        for gpu in (GPUS[capability] for capability in options.arch or (_spread(index) if options.spread else GPUS)):
+            print(f"sm_{gpu.capability} {case.name}, {dtype}", flush=True)
             with compiling_for(gpu) as compiled:
                 arguments = draw_arguments(case, dtype, "cpu")
                 differentiate(fused(case)(**arguments), arguments)
-            print(f"sm_{gpu.capability} {case.name}, {dtype}")
             for binary in compiled.values():
                 faults += (reason := fault(binary, gpu)) is not None
                 print(f"  {describe(binary)}  {reason or ''}", flush=True)
