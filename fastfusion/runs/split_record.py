@@ -8,7 +8,6 @@ import numpy as np
 
 from fastfusion import files
 from fastfusion.data import Dataset
-from fastfusion.errors import InputError
 
 SPLITS = ("train", "val", "test")
 
@@ -43,14 +42,12 @@ class SplitRecord:
     @staticmethod
     def read(path: Path) -> "SplitRecord":
         record = files.read_json(path)
-        try:
+        with files.blaming(path, LookupError, TypeError, ValueError, OverflowError, what="damaged or unreadable"):
             rows = {split: record["splits"][split] for split in SPLITS}
             clips = {split: np.array([row[0] for row in rows[split]], np.int64) for split in SPLITS}
             trained, validated = ([text for row in rows[split] for text in row[2:]] for split in ("train", "val"))
             seen = _parsed([*trained, *validated, *record["inherited"]])
             return SplitRecord(record["fingerprint"], record["rule"], clips, _parsed(trained), seen)
-        except (LookupError, TypeError, ValueError, OverflowError) as error:
-            raise InputError(f"{path}: damaged ({error!r})") from error
 
     def describes(self, dataset: Dataset) -> bool:
         """Whether the dataset has the same clips in the same splits, whatever they are now called."""
