@@ -10,6 +10,8 @@ from typing import Any
 PART_NAMES = ("trunk", "left_arm", "right_arm", "left_leg", "right_leg")
 MAX_JOINTS = 256
 
+Groups = tuple[tuple[int, ...], ...]  # of joints
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -25,9 +27,9 @@ class Layout:
 
     name: str
     parents: tuple[int, ...]
-    parts: tuple[tuple[int, ...], ...]
+    parts: Groups
     centre: tuple[int, ...]
-    mirror: tuple[tuple[int, ...], ...] = ()
+    mirror: Groups = ()
     joint_names: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -36,12 +38,8 @@ class Layout:
         if self.joints > MAX_JOINTS:
             raise ValueError(f"{self.joints} joints are more than the limit of {MAX_JOINTS}")
         mirrored = sum(self.mirror, ())
-        for key, joints in (
-            ("parents", self.parents),
-            ("parts", self.part_order),
-            ("centre", self.centre),
-            ("mirror", mirrored),
-        ):
+        listed = {"parents": self.parents, "parts": self.part_order, "centre": self.centre, "mirror": mirrored}
+        for key, joints in listed.items():
             for joint in joints:
                 if type(joint) is not int or not 0 <= joint < self.joints:
                     raise ValueError(f"{key} names joint {joint!r}, but the joints are 0 to {self.joints - 1}")
@@ -113,18 +111,11 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _symmetric(
-    name: str,
-    parents: tuple[int, ...],
-    parts: tuple[tuple[int, ...], ...],
-    centre: tuple[int, ...],
-    face_pairs: tuple[tuple[int, int], ...] = (),
-    joint_names: tuple[str, ...] = (),
-) -> Layout:
+def _symmetric(name: str, parts: Groups, face_pairs: Groups = (), **fields: Any) -> Layout:
     """A layout whose left and right limbs list their joints in the same order."""
     _, left_arm, right_arm, left_leg, right_leg = parts
     limb_pairs = zip(left_arm + left_leg, right_arm + right_leg, strict=True)
-    return Layout(name, parents, parts, centre, (*face_pairs, *limb_pairs), joint_names)
+    return Layout(name, parts=parts, mirror=(*face_pairs, *limb_pairs), **fields)
 
 
 def _left_and_right(*joints: str) -> tuple[str, ...]:

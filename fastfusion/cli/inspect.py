@@ -53,13 +53,13 @@ def inspect(
     if as_json:
         say_json(summary)
         return
-    for line in (*_overview(summary), "", *_class_table(summary), *_findings(summary)):
+    for line in _lines(summary):
         say(line)
     if draw:
         say(f"Wrote {draw}.")
 
 
-def _overview(summary: Mapping[str, Any]) -> Iterator[str]:
+def _lines(summary: Mapping[str, Any]) -> Iterator[str]:
     subjects = f", {summary['subjects']:,} subjects" if summary["subjects"] else ""
     yield f"{summary['clips']:,} clips, {len(summary['classes']):,} classes{subjects} ({summary['kind']})"
     for modality, count in summary["modalities"].items():
@@ -73,15 +73,10 @@ def _overview(summary: Mapping[str, Any]) -> Iterator[str]:
         yield f"  {modality}: {', '.join(facts)}"
     sides = ", ".join(f"{count:,} {side}" for side, count in summary["splits"].items())
     yield f"Split: {sides}. {summary['split_rule']}"
-
-
-def _class_table(summary: Mapping[str, Any]) -> Iterator[str]:
+    yield ""
     yield "".join(f"{side:>7}" for side in summary["splits"]) + "  class"
     for name, counts in summary["class_counts"].items():
         yield "".join(f"{count:>7,}" for count in counts.values()) + f"  {name}"
-
-
-def _findings(summary: Mapping[str, Any]) -> Iterator[str]:
     yield ""
     yield from summary["notes"]
     anomalies = [f"{name.replace('_', ' ')}: {count:,}" for name, count in summary["anomalies"].items()]

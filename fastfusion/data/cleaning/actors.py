@@ -47,6 +47,11 @@ class Body:
     def __getitem__(self, rows: slice) -> "Body":
         return Body(self.frames[rows], self.poses[rows], self.missing[rows], self.axes)
 
+    @staticmethod
+    def joined(pieces: list["Body"]) -> "Body":
+        frames, poses, missing = zip(*((piece.frames, piece.poses, piece.missing) for piece in pieces), strict=True)
+        return Body(np.concatenate(frames), np.concatenate(poses), np.concatenate(missing), pieces[0].axes)
+
     @cached_property
     def _seen(self) -> np.ndarray:
         return ~self.missing[..., None]
@@ -153,12 +158,4 @@ def _rejoin(tracks: list[Body]) -> list[Body]:
         else:
             chains.append([track])
             recent.append(chains[-1])
-    return [
-        Body(
-            np.concatenate([track.frames for track in chain]),
-            np.concatenate([track.poses for track in chain]),
-            np.concatenate([track.missing for track in chain]),
-            chain[0].axes,
-        )
-        for chain in chains
-    ]
+    return [Body.joined(chain) for chain in chains]

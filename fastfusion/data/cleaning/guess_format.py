@@ -28,8 +28,8 @@ def settle_format(
     """
     found = catalogue.format or ClipFormat()
     layout = options.resolved_layout()
-    if catalogue.format and catalogue.format.layout and "skeleton" in modalities:
-        joints, channels = catalogue.format.layout.joints, catalogue.format.channels
+    if found.layout and "skeleton" in modalities:
+        joints, channels = found.layout.joints, found.channels
         if (layout and layout.joints != joints) or not set(options.channels or "") <= set(channels):
             raise InputError(
                 f"{origin}: has {joints} joints and channels {channels}; check data.layout and data.channels"
@@ -91,7 +91,8 @@ def _skeleton_format(
     channels = channels or "xyz"
     tracked = any(recording.tracks is not None for recording in sample)
     sample = list(_with_channels(sample, channels))
-    full_confidence = 100.0 if channels.endswith("c") and _in_percent(sample) else 1.0
+    scores = np.concatenate([[], *(recording.values[..., -1].ravel() for recording in sample)])
+    full_confidence = 100.0 if channels.endswith("c") and (scores > 5).sum() > (scores > 0).sum() / 2 else 1.0
     threshold = options.min_confidence * full_confidence
     actors = [body for recording in sample for body in find_bodies(recording, threshold, 1, rank=True)[0]]
     upward = [vector for body in actors if joints == layout.joints and (vector := body.upward(layout)).any()]
@@ -113,14 +114,8 @@ def _with_channels(sample: list[Recording], channels: str) -> Iterator[Recording
             yield recording.with_channels(channels)
 
 
-def _in_percent(sample: list[Recording]) -> bool:
-    scores = np.concatenate([[], *(recording.values[..., -1].ravel() for recording in sample)])
-    return bool((scores > 5).sum() > (scores > 0).sum() / 2)
-
-
-def _looks_like_scores(values: np.ndarray) -> bool:
-    """Whether the last of three channels could be confidence."""
-    points = values.reshape(-1, 3)
+def _looks_like_scores(points: np.ndarray) -> bool:
+    """Whether the last channel of points [N,3] could be confidence."""
     points = points[np.isfinite(points).all(1) & (points[:, 2] != -1) & points.any(1)]
     if not len(points):
         return False

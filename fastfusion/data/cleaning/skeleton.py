@@ -1,7 +1,5 @@
 """The steps from a recorded skeleton to a stored clip."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from fastfusion.data.cleaning.actors import Body, find_bodies, points_down
@@ -16,16 +14,8 @@ _OTHER_UNIT = 20  # times larger or smaller than that
 
 
 def skeleton_steps(form: ClipFormat) -> list[Step]:
-    needed: dict[Callable[[ClipFormat], Step], bool] = {
-        TakeChannels: True,
-        FindActors: True,
-        FillGaps: True,
-        ScaleConfidence: form.full_confidence != 1,
-        RestoreProportions: form.image_size is not None,
-        PointUp: True,
-        Rescale: form.rescale or form.channels == "xyz",
-    }
-    return [step(form) for step, is_needed in needed.items() if is_needed]
+    steps = [TakeChannels(form), FindActors(form), FillGaps(form), StandardiseAxes(form)]
+    return [*steps, Rescale(form)] if form.rescale or form.channels == "xyz" else steps
 
 
 class TakeChannels(Step):
@@ -82,36 +72,26 @@ class FillGaps(Step):
         draft.check_magnitude()
 
 
-class ScaleConfidence(Step):
+class StandardiseAxes(Step):
     def describe(self) -> str:
-        return f"The confidence is in percent: divide it by {self.format.full_confidence:g}."
+        form, text = self.format, ""
+        if form.full_confidence != 1:
+            text += f"The confidence is in percent: divide it by {form.full_confidence:g}. "
+        if form.image_size:
+            text += "Multiply x and any z by the image's width, {}, and y by its height, {}. ".format(*form.image_size)
+        return text + ("Negate y, so that it points up." if form.y_down else "Leave y as it is: it must point up.")
 
     def apply(self, draft: Draft) -> None:
-        draft.values[..., self.format.axes :] /= self.format.full_confidence
-
-
-class RestoreProportions(Step):
-    def describe(self) -> str:
-        width, height = self.format.image_size or (1, 1)
-        return f"Multiply y by the image's height, {height}, and the other coordinates by its width, {width}."
-
-    def apply(self, draft: Draft) -> None:
-        if draft.bodies[0].glimpses.size > 5:
-            origin = draft.recording.origin
-            raise InputError(f"{origin}: is not in shares of the image's sides, so data.image_size does not apply")
-        (width, height), axes = self.format.image_size or (1, 1), self.format.axes
-        draft.values[..., :axes] *= np.array([width, height, width][:axes], np.float32)
-
-
-class PointUp(Step):
-    def describe(self) -> str:
-        return "Negate y, so that it points up." if self.format.y_down else "Leave y as it is: it must point up."
-
-    def apply(self, draft: Draft) -> None:
-        upward = draft.bodies[0].glimpses.upward(self.format.body)
-        if self.format.y_down:
-            draft.values[..., 1], upward = 0 - draft.values[..., 1], -upward
-        draft.anomalies["upside_down_clips"] += points_down(upward)
+        form, actor = self.format, draft.bodies[0].glimpses
+        draft.values[..., form.axes :] /= form.full_confidence
+        if form.image_size:
+            if actor.size > 5:
+                origin = draft.recording.origin
+                raise InputError(f"{origin}: is not in shares of the image's sides, so data.image_size does not apply")
+            draft.values[..., : form.axes] *= np.resize(form.image_size, form.axes).astype(np.float32)
+        if form.y_down:
+            draft.values[..., 1] = 0 - draft.values[..., 1]
+        draft.anomalies["upside_down_clips"] += points_down(actor.upward(form.body) * (-1 if form.y_down else 1))
 
 
 class Rescale(Step):
@@ -167,7 +147,7 @@ def _fill(poses: np.ndarray, body: Body, extra_frames: np.ndarray, layout: Layou
     """Interpolates missing joints over time, in place, and gives them a confidence of 0."""
     frames = np.concatenate([body.frames, extra_frames])
     missing = np.concatenate([body.missing, np.ones((len(extra_frames), layout.joints), bool)])
-    ever_seen: np.ndarray = np.logical_not(missing.all(0))
+    ever_seen = np.any(~missing, axis=0)
     for joint in np.flatnonzero(missing.any(0)):
         gaps, known = frames[missing[:, joint]], frames[~missing[:, joint]]
         poses[gaps, joint] = 0

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from matplotlib.animation import FuncAnimation, PillowWriter
+from matplotlib.animation import FuncAnimation
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
@@ -15,7 +15,7 @@ from fastfusion.data.sampling.settings import Sampling
 from fastfusion.data.sampling.skeleton import SkeletonSampler
 from fastfusion.errors import InputError
 from fastfusion.files import blaming
-from fastfusion.layouts import PART_NAMES, Layout
+from fastfusion.layouts import PART_NAMES
 
 SUFFIXES = (".png", ".svg", ".pdf", ".gif")
 
@@ -33,17 +33,19 @@ def draw_clip(clips: Clips, index: int, path: Path, sampling: Sampling, key: Key
         raise InputError(f"{clips.names[index]}: has no skeleton to draw")
     figure = Figure(layout="constrained")
     figure.suptitle(title, parse_math=False)
+    stage = _Stage(figure, clips, index, sampling, key) if clips.has("skeleton")[index] else None
     with blaming(path):
-        if animated:
-            _Stage(clips, index, sampling, key).animate(figure, path)
+        if stage and animated:
+            stage.animate(figure, path)
             return
-        stage = _Stage(clips, index, sampling, key) if clips.has("skeleton")[index] else None
         heights = [*([2.4 * len(stage.views)] if stage else []), *([2.0] if has_sensors else [])]
         figure.set_size_inches(13, sum(heights) + 0.7)
         panels = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
         if stage:
-            stage.lay_out(panels[0].subplots(len(stage.views), min(_SHEET_FRAMES, sampling.frames), squeeze=False))
-            stage.add_legend(figure)
+            frames = np.linspace(0, sampling.frames - 1, min(_SHEET_FRAMES, sampling.frames)).round().astype(int)
+            grid = panels[0].subplots(len(stage.views), len(frames), squeeze=False)
+            for column, frame in zip(grid.T, frames, strict=True):
+                stage.show(frame, column)
         if has_sensors and clips.inertial is not None:
             _plot_sensors(panels[-1].subplots(), clips.inertial[index][0, :, 0])
         figure.savefig(path, dpi=100)
@@ -60,9 +62,8 @@ def _plot_sensors(axes: Axes, samples: np.ndarray) -> None:
 class _Stage:
     """A sampled clip, seen from the front and, in 3D, from the side."""
 
-    def __init__(self, clips: Clips, index: int, sampling: Sampling, key: Key) -> None:
-        assert clips.format.layout
-        self.layout: Layout = clips.format.layout
+    def __init__(self, figure: Figure, clips: Clips, index: int, sampling: Sampling, key: Key) -> None:
+        self.layout = clips.format.body
         batch = SkeletonSampler(clips, sampling)([index], key)
         self.poses = batch[0, : clips.format.axes].permute(1, 3, 2, 0).numpy()  # [T,P,V,axes]
         self.views = {"front": [0, 1], "side": [2, 1]} if clips.format.axes == 3 else {"front": [0, 1]}
@@ -73,8 +74,11 @@ class _Stage:
         reach = 0.55 * (high - low) + 0.08 * (high - low).max() + 1e-6
         reach[[0, *range(2, len(reach))]] = np.delete(reach, 1).max()
         self.limits = np.stack([(low + high) / 2 - reach, (low + high) / 2 + reach], 1)
+        lines = [Line2D([], [], color=colour) for colour in _PART_COLOURS]
+        names = [name.replace("_", " ") for name in PART_NAMES]
+        figure.legend(lines, names, loc="outside lower center", ncols=len(names), frameon=False, fontsize=9)
 
-    def show(self, column: np.ndarray, frame: int) -> None:
+    def show(self, frame: int, column: np.ndarray) -> list[Axes]:
         for axes, (view, plane) in zip(column, self.views.items(), strict=True):
             axes.clear()
             axes.set(xlim=self.limits[plane[0]], ylim=self.limits[plane[1]], xticks=[], yticks=[], aspect="equal")
@@ -84,27 +88,12 @@ class _Stage:
                 bones = np.stack([points, points[list(self.layout.parents)]], 1)
                 axes.add_collection(LineCollection(list(bones), colors=list(self.colours), linewidths=2))
                 axes.scatter(*points.T, s=8, c=list(self.colours))
-
-    def lay_out(self, grid: np.ndarray) -> None:
-        frames = np.linspace(0, len(self.poses) - 1, grid.shape[1]).round().astype(int)
-        for column, frame in zip(grid.T, frames, strict=True):
-            self.show(column, frame)
-
-    def add_legend(self, figure: Figure) -> None:
-        lines = [Line2D([], [], color=colour) for colour in _PART_COLOURS]
-        names = [name.replace("_", " ") for name in PART_NAMES]
-        figure.legend(lines, names, loc="outside lower center", ncols=len(names), frameon=False, fontsize=9)
+        return list(column)
 
     def animate(self, figure: Figure, path: Path) -> None:
         figure.set_size_inches(6, 4)
         row = figure.subplots(1, len(self.views), squeeze=False)[0]
-        self.add_legend(figure)
-        self.show(row, 0)
+        self.show(0, row)
         figure.draw_without_rendering()
         figure.set_layout_engine("none")  # laying every frame out again takes most of the time
-
-        def update(frame: int) -> list[Axes]:
-            self.show(row, frame)
-            return list(row)
-
-        FuncAnimation(figure, update, len(self.poses)).save(path, writer=PillowWriter(fps=15), dpi=80)
+        FuncAnimation(figure, self.show, len(self.poses), fargs=(row,)).save(path, "pillow", fps=15, dpi=80)

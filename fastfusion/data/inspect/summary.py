@@ -16,7 +16,14 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         for side, clips in dataset.splits.items()
     }
     copies = dataset.copies_of_training_clips()
-    layout = dataset.format.layout
+    form, digests = dataset.format, dataset.digests().tolist()
+    oddities = {
+        "one_frame_clips": int(np.sum(lengths.get("skeleton") == 1)),
+        "repeated_clips": len(dataset) - len(set(digests)),
+        "copies_with_another_label": len(set(zip(digests, dataset.labels, strict=True))) - len(set(digests)),
+        "classes_without_training_clips": counts["train"].count(0),
+        "classes_without_test_clips": counts["test"].count(0),
+    }
     return {
         "kind": dataset.kind,
         "clips": len(dataset),
@@ -26,14 +33,9 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         "splits": {side: len(clips) for side, clips in dataset.splits.items()},
         "split_rule": dataset.split_rule,
         "class_counts": {name: {side: counts[side][n] for side in counts} for n, name in enumerate(dataset.classes)},
-        "skeleton": layout
-        and {
-            "layout": layout.name,
-            "joints": layout.joints,
-            "channels": dataset.format.channels,
-            "persons": dataset.format.persons,
-        },
-        "inertial_channels": dataset.format.inertial_channels,
+        "skeleton": form.layout
+        and {"layout": form.body.name, "joints": form.body.joints, "channels": form.channels, "persons": form.persons},
+        "inertial_channels": form.inertial_channels,
         "lengths": {
             name: {"min": int(frames.min()), "median": float(np.median(frames)), "max": int(frames.max())}
             for name, frames in lengths.items()
@@ -42,17 +44,6 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         "store_bytes": sum(store.nbytes for store in stores.values() if store is not None),
         "test_clips_duplicated_in_train": len(copies),
         "duplicates": {dataset.names[copy]: dataset.names[original] for copy, original in copies.items()},
-        "anomalies": dataset.anomalies | {name: count for name, count in _oddities(dataset, counts).items() if count},
+        "anomalies": dataset.anomalies | {name: count for name, count in oddities.items() if count},
         "notes": dataset.notes,
-    }
-
-
-def _oddities(dataset: Dataset, counts: dict[str, list[int]]) -> dict[str, int]:
-    distinct = len(np.unique(dataset.digests()))
-    return {
-        "one_frame_clips": 0 if dataset.skeleton is None else int((dataset.skeleton.frames == 1).sum()),
-        "repeated_clips": len(dataset) - distinct,
-        "copies_with_another_label": len(set(zip(dataset.digests().tolist(), dataset.labels, strict=True))) - distinct,
-        "classes_without_training_clips": counts["train"].count(0),
-        "classes_without_test_clips": counts["test"].count(0),
     }
