@@ -1,6 +1,6 @@
 """The one path from clips to logits, which validation, `evaluate`, `predict` and the report all take."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from fastfusion.data import Clips
 from fastfusion.errors import InputError
 from fastfusion.runs.folder import Run
+from fastfusion.runtime.distributed import World
 from fastfusion.runtime.graphs import Graphed, to_device
 from fastfusion.runtime.hardware import arithmetic
-from fastfusion.tasks.base import Draw, Feed, Inputs, Task
+from fastfusion.tasks.base import Change, Draw, Feed, Inputs, Task
 
 
 class Classifier:
@@ -37,16 +38,17 @@ class Classifier:
             yield feed.assemble(to_device(feed.fetch(indices[start : start + size], Draw()), self.device))
 
     @torch.no_grad()
-    def logits(self, feed: Feed, indices: np.ndarray, change: Callable[[Inputs], Inputs] = dict) -> np.ndarray:
+    def logits(self, feed: Feed, indices: np.ndarray, change: Change = dict) -> np.ndarray:
         """float32 [len(indices), classes]. `change` is applied to each batch of inputs."""
         forward = self.graphed if len(indices) == 1 else self._forward
         logits = torch.empty(len(indices), len(self.task.classes), device=self.device)
-        done = 0
-        for inputs in self.batches(feed, indices):
-            batch = forward(change(inputs))
-            logits[done : done + len(batch)] = batch
-            done += len(batch)
+        for inputs, rows in zip(self.batches(feed, indices), logits.split(self.task.recipe.batch_size), strict=False):
+            rows.copy_(forward(change(inputs)))
         return logits.cpu().numpy()
+
+    def shared_logits(self, feed: Feed, indices: np.ndarray, world: World, change: Change = dict) -> np.ndarray:
+        """`logits`, with each process computing its share and returning the whole."""
+        return np.concatenate(world.gather(self.logits(feed, world.share(indices), change)))
 
     def _forward(self, inputs: Inputs) -> Tensor:
         with arithmetic(self.device, self.dtype):

@@ -1,6 +1,6 @@
 """Scores a run, or an ensemble of runs, on clips that it did not train on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -10,14 +10,13 @@ import numpy as np
 from fastfusion.data import Dataset
 from fastfusion.errors import InputError
 from fastfusion.inference import metrics
-from fastfusion.inference.classifier import Classifier, Ensemble
+from fastfusion.inference.classifier import Ensemble
 from fastfusion.runs.folder import SPLIT, Run, open_runs
 from fastfusion.runs.selection import load_data, with_data_path
 from fastfusion.runs.split_record import SplitRecord, fingerprint
 from fastfusion.runtime.distributed import World, join_world
 from fastfusion.runtime.hardware import Precision, choose_dtype
 from fastfusion.settings import check_choice
-from fastfusion.tasks.base import Feed, Inputs
 
 Split = Literal["test", "validation"]
 SPLIT_KEYS: dict[Split, str] = {"test": "test", "validation": "val"}
@@ -104,10 +103,10 @@ def evaluate_selections(ensemble: Ensemble, selections: list[Selection], world: 
     whole, ablated = [], {name: list[np.ndarray | None]() for name in ablations}
     for member, selection in zip(ensemble.members, selections, strict=True):
         feed = member.feed(selection.dataset)
-        whole.append(_shared_logits(member, feed, selection.clips, world, dict))
+        whole.append(member.shared_logits(feed, selection.clips, world))
         for name, logits in ablated.items():
             if change := member.task.ablations().get(name):
-                logits.append(_shared_logits(member, feed, selection.clips, world, change))
+                logits.append(member.shared_logits(feed, selection.clips, world, change))
             else:  # a member that reads only the removed modality has nothing left to say
                 logits.append(None if name.removeprefix("without ") in member.task.modalities else whole[-1])
     combined = {name: ensemble.combine(logits) for name, logits in ablated.items()}
@@ -150,9 +149,3 @@ def _unseen_test_clips(run: Run, dataset: Dataset, record: SplitRecord) -> tuple
     if seen.any():
         notes.append(f"Left out {seen.sum():,} clips that the run trained or validated on.")
     return clips[~seen], notes
-
-
-def _shared_logits(
-    member: Classifier, feed: Feed, clips: np.ndarray, world: World, change: Callable[[Inputs], Inputs]
-) -> np.ndarray:
-    return np.concatenate(world.gather(member.logits(feed, world.share(clips), change)))

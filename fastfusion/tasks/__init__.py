@@ -11,14 +11,12 @@ from fastfusion.tasks.base import Task
 from fastfusion.tasks.multimodal import UCFFormerTask
 from fastfusion.tasks.skeleton import SkeletonTask
 
-TASKS: dict[str, type[Task]] = {"ucfformer": UCFFormerTask}
-"""Besides these, each registered skeleton model is a task."""
-
 
 def task_class(name: str) -> type[Task]:
-    if name in TASKS:
-        return TASKS[name]
-    skeleton_model(name, others=TASKS)
+    """Besides UCFFormer, each registered skeleton model is a task."""
+    if name == "ucfformer":
+        return UCFFormerTask
+    skeleton_model(name, others=["ucfformer"])
     return SkeletonTask
 
 

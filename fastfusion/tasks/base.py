@@ -20,6 +20,7 @@ from fastfusion.settings import flatten
 
 Inputs = dict[str, Tensor]
 """What a model takes. The first dimension of each clip's data is the batch."""
+Change = Callable[[Inputs], Inputs]
 Criterion = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -55,6 +56,8 @@ class Task(ABC):
 
     head: str
     """The name of the model's last layer, which fine-tuning onto other classes makes anew."""
+    modalities: tuple[str, ...]
+    """The modalities that the model reads, the main one first."""
 
     def __init__(self, recipe: Recipe, classes: Sequence[str], facts: Mapping[str, Any]) -> None:
         self.recipe = recipe
@@ -97,11 +100,6 @@ class Task(ABC):
         return {}
 
     @property
-    @abstractmethod
-    def modalities(self) -> tuple[str, ...]:
-        """The modalities that the model reads, the main one first."""
-
-    @property
     def ensemble_weight(self) -> float:
         return 1.0
 
@@ -141,7 +139,7 @@ class Task(ABC):
         fold_batch_norms(model)
         return model.eval()
 
-    def ablations(self) -> dict[str, Callable[[Inputs], Inputs]]:
+    def ablations(self) -> dict[str, Change]:
         """Under "without MODALITY", the change to the inputs that removes it. `evaluate` scores each."""
         return {}
 

@@ -12,7 +12,6 @@ from fastfusion.data import Clips, Sampling, SkeletonSampler
 from fastfusion.data.cleaning.skeleton import skeleton_steps
 from fastfusion.data.sampling.steps import numbered, skeleton_input
 from fastfusion.errors import InputError
-from fastfusion.layouts import Layout
 from fastfusion.models import round_up_bodies
 from fastfusion.models.registry import skeleton_model
 from fastfusion.recipes.recipe import Recipe
@@ -69,7 +68,7 @@ class SkeletonFeed:
 class SkeletonTask(Task, Probes):
     def __init__(self, recipe: Recipe, classes: Sequence[str], facts: Mapping[str, Any]) -> None:
         super().__init__(recipe, classes, facts)
-        self.head = skeleton_model(recipe.task).head
+        self.head, self.modalities = skeleton_model(recipe.task).head, ("skeleton",)
 
     @classmethod
     def tables(cls, name: str) -> dict[str, type]:
@@ -86,17 +85,8 @@ class SkeletonTask(Task, Probes):
         return ("skeleton",)
 
     @property
-    def modalities(self) -> tuple[str, ...]:
-        return ("skeleton",)
-
-    @property
     def ensemble_weight(self) -> float:
         return STREAM_WEIGHTS[self.recipe.input.stream]
-
-    @property
-    def layout(self) -> Layout:
-        assert self.format.layout is not None
-        return self.format.layout
 
     def meaning(self) -> dict[str, Any]:
         return super().meaning() | {"input.stream": self.recipe.input.stream}
@@ -144,7 +134,7 @@ class SkeletonTask(Task, Probes):
         return model.joint_attention(_middle_view(inputs)).float().cpu().numpy()
 
     def example_inputs(self, batch: int) -> Inputs:
-        shape = (len(self.format.channels), self.recipe.input.frames, self.layout.joints, self.format.persons)
+        shape = (len(self.format.channels), self.recipe.input.frames, self.format.body.joints, self.format.persons)
         views = [self.recipe.input.views] if self.recipe.input.views > 1 else []
         return {"skeleton": 0.3 * torch.randn(batch, *views, *shape)}
 

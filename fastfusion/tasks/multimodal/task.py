@@ -41,8 +41,8 @@ class UCFFormerTask(Task, Probes):
 
     def __init__(self, recipe: Recipe, classes: Sequence[str], facts: Mapping[str, Any]) -> None:
         super().__init__(recipe, classes, facts)
-        self._modalities = tuple(facts["modalities"])
-        self._revealing = [recipe.input.withhold_revealing and m in facts["revealing"] for m in self._modalities]
+        self.modalities = tuple(facts["modalities"])
+        self._revealing = [recipe.input.withhold_revealing and m in facts["revealing"] for m in self.modalities]
         self._checked_videos: tuple[object, dict[int, str]] = (None, {})
 
     @classmethod
@@ -78,10 +78,6 @@ class UCFFormerTask(Task, Probes):
             borrowed = lender and lender.task.facts.get("inertial")
             facts["inertial"] = borrowed or [values.tolist() for values in dataset.inertial.channel_statistics(train)]
         return facts
-
-    @property
-    def modalities(self) -> tuple[str, ...]:
-        return self._modalities
 
     def meaning(self) -> dict[str, Any]:
         return borrowing.meaning(self, super().meaning())

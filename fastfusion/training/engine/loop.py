@@ -1,6 +1,5 @@
 """The training loop."""
 
-import itertools
 import math
 import signal
 import time
@@ -124,9 +123,9 @@ class Loop:
         self.world.copy_from_leader(self.learner.result)
         self.learner.result.eval()
         with annotate("validate"):
-            logits = self._validator.logits(self._validation_feed, self.world.share(clips))
+            logits = self._validator.shared_logits(self._validation_feed, clips, self.world)
         self.learner.model.train()
-        return metrics.score(np.concatenate(self.world.gather(logits)), self.dataset.labels[clips])
+        return metrics.score(logits, self.dataset.labels[clips])
 
     def _save(self) -> None:
         self._count_time()
@@ -140,8 +139,7 @@ class Loop:
 
     def _check_weights(self) -> None:
         """A step with a finite loss can still ruin the weights, and those must not replace a good checkpoint."""
-        model = self.learner.model
-        tensors = [t for t in itertools.chain(model.parameters(), model.buffers()) if t.is_floating_point()]
+        tensors = [tensor for tensor in self.learner.model.state_dict().values() if tensor.is_floating_point()]
         ruined = not torch.nn.utils.get_total_norm(tensors).isfinite()
         if self.world.any_of(ruined)[0]:
             raise self._diverged(f"the weights stopped being finite by step {self.standing.step}")
