@@ -40,6 +40,10 @@ def load(entry: metadata.EntryPoint, expected: Any = object) -> Any:
     return loaded
 
 
+def load_all(group: str, expected: type) -> list[Any]:
+    return [load(entry, expected) for entry in installed(group).values()]
+
+
 def code_of(entry: metadata.EntryPoint) -> list[Path]:
     """The folders of the package, or the lone module, that an entry point lies in."""
     load(entry)

@@ -56,21 +56,25 @@ class Source:
         return f"{self}:{stamp(self.path)}"
 
     def open(self) -> IO[bytes]:
-        with blaming(self):
-            return self._opened()[0]
+        with blaming(self, KeyError, ValueError):
+            if self.member is not None:
+                archive = _archive(self.path)
+                return io.BytesIO(archive[self.member]) if isinstance(archive, dict) else archive.open(self.member)
+            if self.path.exists() and not self.path.is_file():
+                raise InputError(f"{self}: expected a file")
+            return self.path.open("rb")
 
     def size(self) -> int:
-        with blaming(self):
-            file, size = self._opened()
-        file.close()
-        return size
+        with blaming(self, KeyError, ValueError):
+            if self.member is None:
+                return self.path.stat().st_size
+            archive = _archive(self.path)
+            return len(archive[self.member]) if isinstance(archive, dict) else archive.getinfo(self.member).file_size
 
     def read_bytes(self, most: int = MAX_FILE_BYTES) -> bytes:
-        with blaming(self):
-            file, size = self._opened()
-            with file:
-                check_size(self, size)
-                return file.read(min(size, most))
+        with blaming(self), self.open() as file:
+            check_size(self, size := self.size())
+            return file.read(min(size, most))
 
     @contextlib.contextmanager
     def as_file(self) -> Iterator[Path]:
@@ -82,17 +86,6 @@ class Source:
             copy = Path(folder, f"member{self.suffix}")
             copy.write_bytes(self.read_bytes())
             yield copy
-
-    def _opened(self) -> tuple[IO[bytes], int]:
-        if self.member is None:
-            if self.path.exists() and not self.path.is_file():
-                raise InputError(f"{self}: expected a file")
-            return self.path.open("rb"), self.path.stat().st_size
-        archive = _archive(self.path)
-        with blaming(self, KeyError, ValueError):
-            if isinstance(archive, zipfile.ZipFile):
-                return archive.open(self.member), archive.getinfo(self.member).file_size
-            return io.BytesIO(archive[self.member]), len(archive[self.member])
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,7 +149,7 @@ def members(paths: Iterable[Path]) -> list[Source]:
     sources = []
     for path in paths:
         archive = _archive(path)
-        for name in sorted(set(archive.namelist() if isinstance(archive, zipfile.ZipFile) else archive)):
+        for name in sorted(set(archive if isinstance(archive, dict) else archive.namelist())):
             if not name.endswith("/") and not any(map(is_clutter, name.split("/"))):
                 sources.append(Source(path, name))
     return sources
@@ -182,5 +175,4 @@ def _open_archive(path: Path, _stamp: str, _process: int) -> zipfile.ZipFile | d
         return contents
 
 
-def close_archives() -> None:
-    _open_archive.cache_clear()
+close_archives = _open_archive.cache_clear

@@ -19,13 +19,11 @@ KINDS = (
 
 
 def known_kinds() -> list[DatasetKind]:
-    added = [plugins.load(entry, DatasetKind) for entry in plugins.installed(ENTRY_POINTS).values()]
-    return added + [kind for row in KINDS for kind in row]
+    return plugins.load_all(ENTRY_POINTS, DatasetKind) + [kind for row in KINDS for kind in row]
 
 
 def list_clips(place: Place) -> Catalogue:
-    added = tuple(kind for kind in place.kinds if not any(kind in row for row in KINDS))
-    for row in (added, *KINDS):
+    for row in (plugins.load_all(ENTRY_POINTS, DatasetKind), *KINDS):
         found = {kind: finding for kind in row if (finding := kind.find(place))}
         if chosen := place.only("datasets", list(found)):
             return chosen.catalogue(place, found[chosen])

@@ -24,7 +24,6 @@ class FileFormat:
     Attributes:
         suffixes: in lower case, with the dot.
         sniff_modality: for a format with several readers, which one a file is for. It should read little of the file.
-        sniff_beats_name: whether that outweighs a word such as "imu" in the file's name.
         recognises: for a format that shares a suffix with a later one, whether a file is its own.
     """
 
@@ -33,5 +32,4 @@ class FileFormat:
     read_inertial: Callable[[Source], Sequence[Signal]] | None = None
     read_rgb: Callable[[Source], Video] | None = None
     sniff_modality: Callable[[Source], str] | None = None
-    sniff_beats_name: bool = False
     recognises: Callable[[Source], bool] = lambda _source: True

@@ -1,4 +1,4 @@
-"""Real arrays in MATLAB's level 5 files.
+"""MATLAB's level 5 files, in which UTD-MHAD holds a skeleton as d_skel or inertial data as d_iner.
 
 `scipy.io.loadmat` would do, but a damaged type code crashes its process, and a damaged file must give a message.
 """
@@ -10,13 +10,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from fastfusion.data.core.limits import MAX_FILE_BYTES, check_size
+from fastfusion.data.core.recording import Recording, skeleton_recording
 from fastfusion.data.core.sources import Source
+from fastfusion.data.formats.format import FileFormat, Hints
+from fastfusion.data.formats.signals import Signal
 from fastfusion.errors import InputError
 from fastfusion.files import blaming
 
 _HEADER_BYTES, _MATRIX, _COMPRESSED = 128, 14, 15
 _NUMERIC_CLASSES, _COMPLEX = range(6, 16), 0x800
 _TYPES = {1: "i1", 2: "u1", 3: "<i2", 4: "<u2", 5: "<i4", 6: "<u4", 7: "<f4", 9: "<f8", 12: "<i8", 13: "<u8"}
+_KINECT20_ORDER = [3, 2, 1, 0, *range(4, 20)]  # the files run from the head down
 
 
 def _elements(content: memoryview) -> Iterator[tuple[int, memoryview]]:
@@ -58,3 +62,22 @@ def read_variable(source: Source, *names: str) -> np.ndarray:
             if bytes(own_name).decode("latin-1") in names and real:
                 return np.frombuffer(values, _TYPES[kind]).reshape(np.frombuffer(shape, "<u4").tolist(), order="F")
     raise InputError(f"{source}: has no array of real numbers named {' or '.join(names)}")
+
+
+def _read_skeleton(source: Source, _hints: Hints) -> Recording:
+    joints = np.atleast_3d(read_variable(source, "d_skel"))  # MATLAB drops a last axis of one frame
+    if joints.shape[:2] != (20, 3) or joints.ndim != 3:
+        raise InputError(f"{source}: d_skel must be [20, 3, frames], not {list(joints.shape)}")
+    return skeleton_recording(str(source), joints.transpose(2, 0, 1)[:, _KINECT20_ORDER], "xyz")
+
+
+def _sniff_modality(source: Source) -> str:
+    return "skeleton" if read_variable(source, "d_skel", "d_iner").shape[:2] == (20, 3) else "inertial"
+
+
+FORMAT = FileFormat(
+    (".mat",),
+    _read_skeleton,
+    lambda source: [Signal(str(source), read_variable(source, "d_iner"))],
+    sniff_modality=_sniff_modality,
+)

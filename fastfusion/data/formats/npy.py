@@ -64,10 +64,8 @@ def _sniff_modality(source: Source) -> str:
     return "inertial" if len(shape) == 2 and shape[1] < NARROWEST_SKELETON else "skeleton"
 
 
-FORMAT = FileFormat(
-    (".npy",),
-    _read_skeleton,
-    lambda source: [Signal(str(source), _read_array(source))],
-    sniff_modality=_sniff_modality,
-    sniff_beats_name=True,
-)
+def _read_inertial(source: Source) -> list[Signal]:
+    return [Signal(str(source), _read_array(source))]
+
+
+FORMAT = FileFormat((".npy",), _read_skeleton, _read_inertial, sniff_modality=_sniff_modality)

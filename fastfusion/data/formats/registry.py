@@ -12,7 +12,7 @@ from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.options import MODALITIES, LoadOptions
 from fastfusion.data.core.recording import RawClip, Recording
 from fastfusion.data.core.sources import Source, Video
-from fastfusion.data.formats import npy, ntu_text, tables, ucla_json, utd_mat, video
+from fastfusion.data.formats import matlab, npy, ntu_text, tables, ucla_json, video
 from fastfusion.data.formats.format import FileFormat, Hints
 from fastfusion.data.formats.names import MODALITY_WORDS, sensor_rank, words
 from fastfusion.data.formats.signals import combine
@@ -22,17 +22,13 @@ from fastfusion.files import blaming
 ENTRY_POINTS = "fastfusion.formats"
 
 # A file has the first format that lists its suffix and recognises it. Plug-ins come before these.
-FORMATS = (npy.FORMAT, tables.FORMAT, ntu_text.FORMAT, utd_mat.FORMAT, ucla_json.FORMAT, video.FORMAT)
-
-
-def known_formats() -> list[FileFormat]:
-    return [*(plugins.load(entry, FileFormat) for entry in plugins.installed(ENTRY_POINTS).values()), *FORMATS]
+FORMATS = (npy.FORMAT, tables.FORMAT, ntu_text.FORMAT, matlab.FORMAT, ucla_json.FORMAT, video.FORMAT)
 
 
 @dataclass(frozen=True)
 class FileReader(Hints):
     inertial_rate: float = 50.0
-    formats: list[FileFormat] = field(default_factory=known_formats)
+    formats: list[FileFormat] = field(default_factory=lambda: [*plugins.load_all(ENTRY_POINTS, FileFormat), *FORMATS])
 
     @classmethod
     def of(cls, given: ClipFormat | LoadOptions) -> "FileReader":
@@ -74,7 +70,7 @@ class FileReader(Hints):
             if MODALITY_WORDS["skeleton"].fullmatch(word):
                 return "skeleton"
             if MODALITY_WORDS["inertial"].fullmatch(word):
-                doubtful = form.sniff_beats_name or word in ("sensor", "sensors", "mag")  # "sensor2" may be a camera
+                doubtful = word in ("sensor", "sensors", "mag")  # "sensor2" may be a camera
                 return (doubtful and self.modality_by_contents(source)) or "inertial"
         return None
 

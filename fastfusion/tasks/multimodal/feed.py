@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import cast
 
@@ -21,49 +22,45 @@ FEATURES = "_features"
 ROWS = "_rows"
 
 
+@dataclass
 class FrozenFeatures:
     """One backbone's output for each clip, without augmentation, computed on first use.
 
     The features stay in memory, and in `cache` for later runs. Each clip is computed alone and in float32, so that
-    its features never depend on a batch or on the run's precision.
+    its features never depend on a batch or on the run's precision. `about` names the settings that they do depend on.
     """
 
-    def __init__(
-        self,
-        modality: str,
-        backbone: nn.Module,
-        clips: Clips,
-        sampler: MultimodalSampler,
-        cache: BoundedCache,
-        about: str,
-    ) -> None:
-        """`about` must change with every setting that affects the features."""
-        self.modality, self.backbone, self.clips, self.sampler = modality, backbone, clips, sampler
-        self._cache, self._about = cache, about
-        self._known: dict[int, bytes] = {}
-        self._shape = (sampler.sampling.steps, cast(int, backbone.out_features))
+    modality: str
+    backbone: nn.Module
+    clips: Clips
+    sampler: MultimodalSampler
+    cache: BoundedCache
+    about: str
+    _known: dict[int, bytes] = field(default_factory=dict)
 
     def batch(self, indices: np.ndarray, present: np.ndarray) -> Tensor:
-        features = np.zeros((len(indices), *self._shape), np.float32)
+        features = np.zeros(
+            (len(indices), self.sampler.sampling.steps, cast(int, self.backbone.out_features)), np.float32
+        )
         for row in np.flatnonzero(present):
             if (clip := int(indices[row])) not in self._known:
                 self._known[clip] = self._stored(clip)
-            features[row] = np.frombuffer(self._known[clip], np.float32).reshape(self._shape)
+            features[row] = np.frombuffer(self._known[clip], np.float32).reshape(features.shape[1:])
         return torch.from_numpy(features)
 
     def _stored(self, clip: int) -> bytes:
-        if not self._cache.limit:
+        if not self.cache.limit:
             return self._compute(clip)
         if self.modality == "rgb" and self.clips.videos and (video := self.clips.videos[clip]):
             content = identify(video)
         else:
             array = getattr(self.clips, self.modality)[clip]
             content = f"{array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
-        return self._cache.get(f"features 1 {self._identity} {content}", lambda: self._compute(clip))
+        return self.cache.get(f"features 1 {self._identity} {content}", lambda: self._compute(clip))
 
     @cached_property
     def _identity(self) -> str:
-        digest = hashlib.sha256(f"{self._about} {self.sampler.device.type}".encode())
+        digest = hashlib.sha256(f"{self.about} {self.sampler.device.type}".encode())
         for tensor in self.backbone.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy().tobytes())
         return digest.hexdigest()
