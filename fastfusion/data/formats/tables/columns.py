@@ -48,7 +48,10 @@ def sort_columns(table: Table) -> Columns:
     for column, name in enumerate(table.header or ["?"] * table.width):
         role = _role(name)
         if role == "index" and any(table.texts(column)):
-            _check_index(table, column)
+            # A column without a name may hold an index, but must not hide measurements.
+            values = table.numbers([column])[:, 0]
+            cause = "an index must be a whole number; give the column a name if it is something else"
+            table.refuse(values != np.round(values), column, cause)
         if role is None:
             if not (table.header and table.holds_words(column)):
                 features.append(column)
@@ -57,39 +60,20 @@ def sort_columns(table: Table) -> Columns:
     return Columns(roles, features)
 
 
-def _check_index(table: Table, column: int) -> None:
-    """A column without a name may hold an index, but must not hide measurements."""
-    values = table.numbers([column])[:, 0]
-    for row in np.flatnonzero(values != np.round(values))[:1]:
-        raise table.error(
-            row, column, "an index must be a whole number; give the column a name if it is something else"
-        )
-
-
-def complete(table: Table, column: int) -> np.ndarray:
-    """A column of numbers that every row must have."""
-    values = table.numbers([column])[:, 0]
-    for row in np.flatnonzero(~np.isfinite(values))[:1]:
-        raise table.error(row, column, "the value is missing")
-    return values
-
-
 def seconds(table: Table, column: int) -> np.ndarray:
     """A time column in seconds: ISO dates, clock times, or numbers.
 
     A number's unit comes from the column's name. Failing that, it is the one of s, ms, µs and ns that puts the rate
     between 1.3 and 1,300 Hz.
     """
-    texts = table.texts(column)
-    if ":" in texts[0]:
+    if ":" in table.rows[0, column]:
         import pandas as pd
 
-        dated = [text if "-" in text[:5] else f"2000-01-01 {text}" for text in texts]
+        dated = [text if "-" in text[:5] else f"2000-01-01 {text}" for text in table.texts(column)]
         moments = pd.to_datetime(dated, format="ISO8601", utc=True, errors="coerce")
-        for row in np.flatnonzero(moments.isna())[:1]:
-            raise table.error(row, column, f"{texts[row]!r} is not a time such as 2024-01-31 14:05:09.250")
+        table.refuse(moments.isna(), column, "{cell!r} is not a time such as 2024-01-31 14:05:09.250")
         return moments.tz_localize(None).to_numpy("datetime64[us]").astype(np.int64) / 1e6
-    values = complete(table, column)
+    values = table.complete(column)
     unit = _named_unit(table, column)
     steps = np.diff(np.unique(values))
     usual_step = float(np.median(steps)) if len(steps) else 0
@@ -103,9 +87,9 @@ def _named_unit(table: Table, column: int) -> float | None:
 
 def numbers_the_rows(table: Table, column: int) -> bool:
     """Whether a time column holds 0, 1, 2... in no stated unit, and so tells nothing about the rate."""
-    if _named_unit(table, column) or ":" in table.rows[0][column]:
+    if _named_unit(table, column) or ":" in table.rows[0, column]:
         return False
-    values = complete(table, column)
+    values = table.complete(column)
     return len(values) > 1 and values[0] in (0, 1) and counts_up(values)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from fastfusion.data.core.limits import check_shape
 from fastfusion.data.core.recording import Recording, skeleton_recording
 from fastfusion.data.formats.names import words
-from fastfusion.data.formats.tables.columns import Columns, complete, seconds, sort_columns
+from fastfusion.data.formats.tables.columns import Columns, seconds, sort_columns
 from fastfusion.data.formats.tables.flat_rows import unflatten
 from fastfusion.data.formats.tables.joint_columns import find_joints, in_layout_order
 from fastfusion.data.formats.tables.table import Table
@@ -48,9 +48,8 @@ def _frames(table: Table, columns: Columns) -> tuple[np.ndarray | None, np.ndarr
     times = seconds(table, columns.roles["time"]) if "time" in columns.roles else None
     if "frame" not in columns.roles:
         return None if times is None else np.unique(times, return_inverse=True)[1], times
-    frames = complete(table, columns.roles["frame"])
-    for row in np.flatnonzero((frames != np.round(frames)) | (np.abs(frames) > 1e15))[:1]:
-        raise table.error(row, columns.roles["frame"], f"{frames[row]:g} is not a frame number")
+    frames = table.complete(column := columns.roles["frame"])
+    table.refuse((frames != np.round(frames)) | (np.abs(frames) > 1e15), column, "{cell} is not a frame number")
     return frames.astype(np.int64), times
 
 

@@ -1,7 +1,5 @@
 """Inertial data in tables: which columns are channels, what they are called, and when each row was measured."""
 
-import itertools
-
 import numpy as np
 
 from fastfusion.data.formats.names import SENSORS, sensor_rank, words
@@ -34,11 +32,11 @@ def read_signals(table: Table, file_name: str) -> list[Signal]:
     columns = sort_columns(table)
     for column in range(table.width) if table.header else ():
         if column == columns.roles.get("sensor") or (column not in columns.features and table.holds_words(column)):
-            kinds = table.texts(column)
-            takes_turns = 4 * sum(a != b for a, b in itertools.pairwise(kinds)) > len(kinds) and all(kinds)
+            kinds = np.array(table.texts(column))
+            takes_turns = 4 * (kinds[1:] != kinds[:-1]).sum() > len(kinds) and all(kinds)
             if 1 < len(set(kinds)) <= _MOST_SENSORS and (takes_turns or column == columns.roles.get("sensor")):
-                in_order = sorted(set(kinds), key=lambda kind: (sensor_rank(kind), kind))
-                return [_read_signal(table.where([k == kind for k in kinds]), columns, kind) for kind in in_order]
+                in_order = sorted(set(kinds.tolist()), key=lambda kind: (sensor_rank(kind), kind))
+                return [_read_signal(table.where(kinds == kind), columns, kind) for kind in in_order]
     return [_read_signal(table, columns, file_name)]
 
 
@@ -50,10 +48,12 @@ def _read_signal(table: Table, columns: Columns, file_name: str) -> Signal:
     if not features:
         raise InputError(f"{table.origin}: has no columns of sensor values")
     names = [header[column] for column in features] if header else ["x", "y", "z"] * (len(features) == 3)
-    times = None if time is None or numbers_the_rows(table, time) else seconds(table, time)
-    if times is not None and time is not None:
-        for row in np.flatnonzero(np.diff(times) < -_LONGEST_STEP_BACK)[:1]:
-            raise table.error(row + 1, time, "the clock jumps back; did it restart?")
+    times = None
+    if time is not None and not numbers_the_rows(table, time):
+        times = seconds(table, time)
+        table.refuse(
+            np.diff(times, prepend=times[0]) < -_LONGEST_STEP_BACK, time, "the clock jumps back; did it restart?"
+        )
     return Signal(table.origin, table.numbers(features), times, table.has_empty_rows, _channel_names(names, file_name))
 
 

@@ -1,16 +1,17 @@
 """Delimited text as people save it. Everything that reads a CSV file comes through here.
 
-`pandas.read_csv` cannot take the place of `csv`: it reads a row that was cut short as one with empty cells, and
-importing it takes about as long as loading a hundred clips.
+`csv` splits the cells and NumPy converts them. `pandas.read_csv` is slower on files of one clip's size, and it reads a
+row that was cut short as one with empty cells.
 """
 
 import csv
 import io
 import itertools
 import re
+import statistics
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -34,45 +35,48 @@ class Table:
     """Rows of equal width, without titles and blank rows.
 
     Attributes:
+        rows: the cells' texts [rows, columns].
         lines: each row's line in the file.
         has_empty_rows: whether rows of empty cells were skipped between the others.
     """
 
     origin: str
     header: list[str] | None
-    rows: list[list[str]]
-    lines: list[int]
+    rows: np.ndarray
+    lines: np.ndarray
     has_empty_rows: bool
 
     @property
     def width(self) -> int:
-        return len(self.header or self.rows[0])
+        return self.rows.shape[1]
 
     def texts(self, column: int) -> list[str]:
-        return [row[column].strip() for row in self.rows]
+        return list(map(str.strip, self.rows[:, column]))
 
-    def where(self, chosen: Sequence[bool]) -> "Table":
-        rows, lines = list(itertools.compress(self.rows, chosen)), list(itertools.compress(self.lines, chosen))
-        return Table(self.origin, self.header, rows, lines, self.has_empty_rows)
+    def where(self, chosen: np.ndarray) -> "Table":
+        return replace(self, rows=self.rows[chosen], lines=self.lines[chosen])
 
     def holds_words(self, column: int) -> bool:
         """Whether a column has remarks, and nothing that might be a measurement."""
-        cells = (text for row in self.rows if (text := row[column].strip()).lower() not in _NO_VALUE)
+        cells = _filled(self.rows[:, column])
         first = next(cells, "0")
         return all(text[0].isalpha() and not _NUMBER.fullmatch(text) for text in itertools.chain([first], cells))
 
     def numbers(self, columns: Sequence[int]) -> np.ndarray:
         """float64 [rows, columns], with NaN for cells that hold no value."""
-        values = np.empty((len(self.rows), len(columns)))
-        for place, column in enumerate(columns):
-            try:
-                values[:, place] = [float(row[column]) for row in self.rows]
-            except ValueError:
-                values[:, place] = [self.number(row, column) for row in range(len(self.rows))]
+        try:
+            return self.rows[:, columns].astype(np.float64)
+        except ValueError:
+            return np.array([[self.number(row, column) for column in columns] for row in range(len(self.rows))])
+
+    def complete(self, column: int) -> np.ndarray:
+        """A column of numbers that every row must have."""
+        values = self.numbers([column])[:, 0]
+        self.refuse(~np.isfinite(values), column, "the value is missing")
         return values
 
     def number(self, row: int, column: int) -> float:
-        text = self.rows[row][column].strip()
+        text = self.rows[row, column].strip()
         if text.lower() in _NO_VALUE:
             return np.nan
         if "," in text and _NUMBER.fullmatch(text) and not self._has_decimal_commas:
@@ -86,11 +90,20 @@ class Table:
         name = self.header[column] if self.header and self.header[column] else column + 1
         return InputError(f"{self.origin}: line {self.lines[row]}, column {name}: {cause}")
 
+    def refuse(self, wrong: np.ndarray, column: int, cause: str) -> None:
+        """Raises for the first row that is `wrong`, if any is."""
+        if wrong.any():
+            raise self.error(int(wrong.argmax()), column, cause.format(cell=self.rows[wrong.argmax(), column].strip()))
+
     @cached_property
     def _has_decimal_commas(self) -> bool:
-        numbers = [text for row in self.rows for cell in row if _NUMBER.fullmatch(text := cell.strip())]
+        numbers = list(filter(_NUMBER.fullmatch, _filled(self.rows.flat)))
         no_points = not any("." in number for number in numbers)
         return no_points and any("," in number and not _COULD_BE_THOUSANDS.fullmatch(number) for number in numbers)
+
+
+def _filled(cells: Iterable[str]) -> Iterator[str]:
+    return (text for cell in cells if (text := cell.strip()).lower() not in _NO_VALUE)
 
 
 def _delimiter(text: str) -> str:
@@ -106,18 +119,17 @@ def _delimiter(text: str) -> str:
 
 
 def _is_header(row: list[str]) -> bool:
-    cells = [text for cell in row if (text := cell.strip()).lower() not in _NO_VALUE]
+    cells = list(_filled(row))
     numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
     # pandas numbers the columns of a table that has no names.
-    counted = len(numbers) > 2 and any(
-        numbers == [str(n) for n in range(first, first + len(numbers))] for first in (0, 1)
-    )
+    counting = [str(n) for n in range(len(numbers) + 1)]
+    counted = len(numbers) > 2 and numbers in (counting[:-1], counting[1:])
     return counted or 2 * sum(any(map(str.isalpha, cell)) for cell in cells if cell not in numbers) > len(cells)
 
 
 def _is_title(row: list[str], width: int) -> bool:
-    filled = [text for cell in row if (text := cell.strip())]
-    alone = len(filled) == 1 and width > 1 and not _NUMBER.fullmatch(filled[0]) and filled[0].lower() not in _NO_VALUE
+    filled = list(filter(str.strip, row))
+    alone = len(filled) == 1 < width and any(not _NUMBER.fullmatch(text) for text in _filled(filled))
     return alone or (row[0].startswith("#") and len(row) != width)
 
 
@@ -128,10 +140,10 @@ def read_table(source: Source, *, head_only: bool = False) -> Table:
         content = b"".join(content.splitlines(keepends=True)[:-1]) or content
     with blaming(source, UnicodeDecodeError, what="not UTF-8 text; save it as CSV in UTF-8"):
         text = content.decode("utf-8-sig")
-    if not text.strip() or "\0" in text:
-        raise InputError(
-            f"{source}: " + ("not UTF-8 text; save it as CSV in UTF-8" if text.strip() else "the file is empty")
-        )
+    if "\0" in text:
+        raise InputError(f"{source}: not UTF-8 text; save it as CSV in UTF-8")
+    if not text.strip():
+        raise InputError(f"{source}: the file is empty")
     rows, lines, empty_lines = [], [], []
     with blaming(source, csv.Error):
         delimiter = _delimiter(text)
@@ -147,28 +159,24 @@ def read_table(source: Source, *, head_only: bool = False) -> Table:
             if head_only and len(rows) == _HEAD_ROWS:
                 break
 
-    usual_width = max(Counter(map(len, reversed(rows))).items(), key=lambda item: item[1], default=(0, 0))[0]
+    usual_width = statistics.mode(map(len, reversed(rows or [[]])))
     first = next((n for n, row in enumerate(rows) if row and not _is_title(row, usual_width)), len(rows))
-    header = (
-        [cell.strip().removeprefix("#").strip() for cell in rows[first]]
-        if rows[first:] and _is_header(rows[first])
-        else None
-    )
-    if len(rows) <= first + bool(header):
+    rows, lines = rows[first:], lines[first:]
+    named = bool(rows) and _is_header(rows[0])
+    if len(rows) <= named:
         raise InputError(f"{source}: has no rows of data")
-    width = len(header or rows[first])
+    header = [cell.strip().removeprefix("#").strip() for cell in rows[0]] if named else None
+    width = len(rows[0])
     while header and width > usual_width and not header[width - 1]:
         width -= 1
-    if not header and width > 1 and not any("".join(row[width - 1 :]).strip() for row in rows[first:]):
-        width -= any("".join(row[width - 2 :]).strip() for row in rows[first:])  # each line ends in a delimiter
-    for row, line in zip(rows[first:], lines[first:], strict=True):
+    if not header and width > 1 and not any("".join(row[width - 1 :]).strip() for row in rows):
+        width -= any("".join(row[width - 2 :]).strip() for row in rows)  # each line ends in a delimiter
+    for row, line in zip(rows, lines, strict=True):
         if len(row) < width or any(map(str.strip, row[width:])):
             raise InputError(
-                f"{source}: line {line} is {len(row)} wide, but line {lines[first]} has {width} fields. "
+                f"{source}: line {line} is {len(row)} wide, but line {lines[0]} has {width} fields. "
                 "Is the file cut short, or is there a title or a note beside the table?"
             )
-    first += bool(header)
-    has_empty_rows = any(lines[first - bool(header)] < line < lines[-1] for line in empty_lines)
-    return Table(
-        str(source), header and header[:width], [row[:width] for row in rows[first:]], lines[first:], has_empty_rows
-    )
+    cells = np.array([row[:width] for row in rows[named:]], object)
+    has_empty_rows = any(lines[0] < line < lines[-1] for line in empty_lines)
+    return Table(str(source), header and header[:width], cells, np.array(lines[named:]), has_empty_rows)
