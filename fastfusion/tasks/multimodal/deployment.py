@@ -31,12 +31,9 @@ def preprocessing(
 ) -> str:
     steps = {}
     if "skeleton" in modalities:
-        steps["skeleton"] = numbered(
-            [*skeleton_steps(form), *skeleton_windows(form, sampling.skeleton, sampling.steps)]
-        )
+        steps["skeleton"] = numbered([*skeleton_steps(form), *skeleton_windows(form, sampling.skeleton)])
     if statistics is not None:
-        windows = inertial_windows(sampling.inertial, sampling.steps, *statistics)
-        steps["inertial"] = numbered([*inertial_steps(form), *windows])
+        steps["inertial"] = numbered([*inertial_steps(form), *inertial_windows(sampling.inertial, *statistics)])
     side, size = sampling.rgb.side, sampling.rgb.size
     steps["rgb"] = (
         "1. Take each step's centre frame.\n"

@@ -1,5 +1,3 @@
-import functools
-
 import numpy as np
 import pytest
 
@@ -7,11 +5,13 @@ from fastfusion import data, layouts
 from fastfusion.data import ClipStore, MultimodalSampler, MultimodalSampling, Sampling, SkeletonSampler
 from fastfusion.data.sampling.settings import InertialWindows, SkeletonWindows
 from fastfusion.data.sampling.steps import inertial_windows, skeleton_input, skeleton_windows
+from tests.data.sampling.deployer import follow
 from tests.data.sampling.test_skeleton import EVERY_CLIP, ragged
 
 
-def assert_steps_give(batch, steps, store):
-    plain = [functools.reduce(lambda x, step: step.apply(x), steps, store[clip]) for clip in range(len(batch))]
+def assert_steps_give(batch, sentences, store, **facts):
+    sentences = list(sentences)
+    plain = [follow(sentences, store[clip], **facts) for clip in range(len(batch))]
     np.testing.assert_allclose(np.stack(plain), batch.numpy(), atol=2e-5, rtol=0, strict=True)
 
 
@@ -22,7 +22,7 @@ def test_the_described_steps_are_what_the_skeleton_sampler_does(stream, frame_sa
         sampling = Sampling(frames, stream, frame_sampling, normalise=normalise)
         sampler = SkeletonSampler(clips, sampling)
         batch = sampler.views(EVERY_CLIP, views) if views > 1 else sampler(EVERY_CLIP)
-        assert_steps_give(batch, skeleton_input(clips.format, sampling, views), clips.skeleton)
+        assert_steps_give(batch, skeleton_input(clips.format, sampling, views), clips.skeleton, axes=clips.format.axes)
 
 
 def test_an_axis_without_a_range():
@@ -39,5 +39,5 @@ def test_the_described_steps_are_what_the_multimodal_sampler_does(steps):
     statistics = [row.tolist() for row in clips.inertial.channel_statistics(range(16))]
     sampling = MultimodalSampling(steps, skeleton=skeleton, inertial=inertial)
     inputs = MultimodalSampler(clips, clips.modalities, sampling, statistics=statistics)(range(16)).inputs
-    assert_steps_give(inputs["skeleton"], skeleton_windows(clips.format, skeleton, steps), clips.skeleton)
-    assert_steps_give(inputs["inertial"], inertial_windows(inertial, steps, *statistics), clips.inertial)
+    assert_steps_give(inputs["skeleton"], skeleton_windows(clips.format, skeleton), clips.skeleton, steps=steps)
+    assert_steps_give(inputs["inertial"], inertial_windows(inertial, *statistics), clips.inertial, steps=steps)
