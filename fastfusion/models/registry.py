@@ -31,7 +31,6 @@ class SkeletonModel(NamedTuple):
 
 
 MODELS: dict[str, SkeletonModel] = {}
-BACKBONES: dict[str, Callable[..., nn.Module]] = {}
 
 
 def register_skeleton_model(
@@ -62,19 +61,6 @@ def register_skeleton_model(
         _, _, settings = inspect.signature(build).parameters
         kind: Any = get_type_hints(build, localns={"ClipFormat": Any}).get(settings)
         MODELS[name] = SkeletonModel(build, kind if is_dataclass(kind) else NoSettings, head, tuple(ablations))
-        return build
-
-    return register
-
-
-def register_skeleton_backbone(name: str) -> Callable[[Builder], Builder]:
-    """For a network with a form made for UCFFormer. Any other registered model is run on each window instead.
-
-    Decorates a function `(layout, steps, *, in_channels, widths, keep_joints, bones_and_motion) -> nn.Module`.
-    """
-
-    def register(build: Builder) -> Builder:
-        BACKBONES[name] = build
         return build
 
     return register

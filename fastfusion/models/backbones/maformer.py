@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fastfusion import layouts
 from fastfusion.models.maformer import MAFormer
-from fastfusion.models.registry import register_skeleton_backbone
+from fastfusion.ops._checks import check_tensor
 
 
 class MAFormerBackbone(nn.Module):
@@ -28,12 +28,6 @@ class MAFormerBackbone(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """`mask` [B,T] keeps the clips in which no step is present out of the batch statistics."""
-        if x.ndim != 6 or x.shape[1] != self.steps:
-            raise ValueError(f"x must have shape [B, {self.steps}, C, window, V, P], not {list(x.shape)}")
+        check_tensor("x", x, ("B", self.steps, "C", "window", "V", "P"))
         clips, present = rearrange(x, "b t c w v p -> b c (t w) v p"), None if mask is None else mask.any(1)
         return self.network.features(clips, present=present).unflatten(1, (self.steps, self.out_features))
-
-
-@register_skeleton_backbone("maformer")
-def build_backbone(layout: layouts.Layout, steps: int, *, keep_joints: bool, **options: Any) -> MAFormerBackbone:
-    return MAFormerBackbone(layout, steps, keep_parts=keep_joints, joint_embedding=True, mag=False, **options)

@@ -13,6 +13,7 @@ from fastfusion import ops
 from fastfusion.errors import InputError
 from fastfusion.nn import ConvNormAct
 from fastfusion.nn._twice import twice
+from fastfusion.ops._checks import check_tensor
 from fastfusion.settings import check_choice
 
 Architecture = Literal["resnet18", "resnet34", "resnet50", "resnet101"]
@@ -70,8 +71,7 @@ class ResNet(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """`mask` [B,T] keeps the frames where it is False out of the batch statistics."""
-        if x.ndim != 5 or x.shape[2] != 3:
-            raise ValueError(f"x must have shape [B, T, 3, H, W], not {list(x.shape)}")
+        check_tensor("x", x, ("B", "T", 3, "H", "W"))
         clips = (-1, x.shape[1])
         weight = None if mask is None else mask.flatten().float()
         x = (x.flatten(0, 1) - self.mean) / self.deviation

@@ -1,15 +1,14 @@
 """ST-GCN (Yan, Xiong and Lin, "Spatial Temporal Graph Convolutional Networks", AAAI 2018)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastfusion import layouts
-from fastfusion.models.registry import register_skeleton_backbone
 from fastfusion.models.skeleton_features import with_bones_and_motion
 from fastfusion.nn import BatchNormAct, ConvNormAct
+from fastfusion.ops._checks import check_tensor
 
 PARTITIONS = 3
 TEMPORAL_KERNEL = 9
@@ -95,10 +94,7 @@ class STGCN(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """`mask` [B,T] keeps the windows where it is False out of the batch statistics."""
-        if x.ndim != 6 or (x.shape[2], x.shape[4]) != (self.in_channels, self.joints):
-            raise ValueError(
-                f"x must have shape [B, T, {self.in_channels}, window, {self.joints}, P], not {list(x.shape)}"
-            )
+        check_tensor("x", x, ("B", "T", self.in_channels, "window", self.joints, "P"))
         if self.parents is not None:
             x = with_bones_and_motion(x, self.parents)
         _, steps, channels, frames, joints, persons = x.shape
@@ -110,8 +106,3 @@ class STGCN(nn.Module):
             x = block(x, self.graph, weight)
         x = x.permute(0, 2, 3, 1).unflatten(0, (-1, steps, persons))
         return x.mean((2, 3)).flatten(2) if self.keep_joints else x.mean((2, 3, 4))
-
-
-@register_skeleton_backbone("stgcn")
-def build_backbone(layout: layouts.Layout, steps: int, **options: Any) -> STGCN:
-    return STGCN(layout, **options)

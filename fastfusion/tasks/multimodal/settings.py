@@ -8,16 +8,17 @@ from fastfusion.data.sampling.frame_cache import DEFAULT_GIGABYTES
 from fastfusion.data.sampling.settings import MultimodalSampling
 from fastfusion.errors import InputError
 from fastfusion.models.backbones.resnet import Architecture
-from fastfusion.models.registry import BACKBONES, NoSettings, skeleton_model
+from fastfusion.models.registry import NoSettings, skeleton_model
 from fastfusion.nn.ftmt import Fusion
 from fastfusion.settings import Count, Idle, NonNegative, Settings, Widths
 
+BACKBONES = ("stgcn", "maformer")
 BACKBONE_KEYS = ("widths", "keep_joints", "bones_and_motion")
 
 
 @dataclass(frozen=True)
 class SkeletonBackbone(Settings):
-    """A registered backbone reads `BACKBONE_KEYS`. Any other registered model has its own keys under `options`."""
+    """`BACKBONES` read `BACKBONE_KEYS`. Any other registered model has its own keys under `options`."""
 
     architecture: str = "stgcn"
     widths: Widths = (64, 64, 64, 64, 128, 128, 128, 256, 256, 256)

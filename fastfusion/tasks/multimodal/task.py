@@ -19,9 +19,9 @@ from fastfusion.data.sampling.multimodal import MultimodalSampler
 from fastfusion.data.sampling.settings import MultimodalSampling
 from fastfusion.errors import InputError
 from fastfusion.models import UCFFormer
-from fastfusion.models.backbones import DeepConvLSTM, ResNet
+from fastfusion.models.backbones import STGCN, DeepConvLSTM, MAFormerBackbone, ResNet
 from fastfusion.models.backbones.per_window import PerWindow
-from fastfusion.models.registry import BACKBONES, skeleton_model
+from fastfusion.models.registry import skeleton_model
 from fastfusion.models.ucfformer import mean_vote, voters
 from fastfusion.nn.ftmt import Fusion
 from fastfusion.recipes.recipe import Recipe
@@ -29,7 +29,7 @@ from fastfusion.tasks.base import Criterion, Feed, Inputs, Probes, Task, Trained
 from fastfusion.tasks.multimodal import borrowing, deployment
 from fastfusion.tasks.multimodal.feed import FEATURES, ROWS, FrozenFeatures, MultimodalFeed
 from fastfusion.tasks.multimodal.presence import reveals_class, withhold
-from fastfusion.tasks.multimodal.settings import BACKBONE_KEYS, InputSettings, ModelSettings
+from fastfusion.tasks.multimodal.settings import BACKBONES, InputSettings, ModelSettings
 
 IGNORED_LABEL = -100  # cross_entropy's default
 # Scores withhold a modality that reveals the class, so its classes must also be learned without it.
@@ -213,9 +213,12 @@ class UCFFormerTask(Task, Probes):
         try:
             if settings.architecture not in BACKBONES:
                 return PerWindow(skeleton_model(settings.architecture).build(dim, self.format, settings.options), dim)
-            options = {key: getattr(settings, key) for key in BACKBONE_KEYS}
-            build = BACKBONES[settings.architecture]
-            return build(self.format.layout, self.sampling.steps, in_channels=len(self.format.channels), **options)
+            options = {"widths": settings.widths, "bones_and_motion": settings.bones_and_motion}
+            options["in_channels"] = len(self.format.channels)
+            if settings.architecture == "stgcn":
+                return STGCN(self.format.body, keep_joints=settings.keep_joints, **options)
+            options |= {"keep_parts": settings.keep_joints, "joint_embedding": True, "mag": False}
+            return MAFormerBackbone(self.format.body, self.sampling.steps, **options)
         except ValueError as error:
             raise InputError(f"[model.skeleton] does not suit {settings.architecture}: {error}") from error
 
