@@ -13,16 +13,10 @@ from fastfusion.errors import InputError
 
 
 @functools.cache
-def _entry_points() -> metadata.EntryPoints:
-    """Those of every installed package, looked up when first needed, and once."""
-    return metadata.EntryPoints(entry for dist in metadata.distributions() for entry in dist.entry_points)
-
-
-@functools.cache
 def installed(group: str) -> dict[str, metadata.EntryPoint]:
     """The entry points of a group such as "fastfusion.formats", in the order of their names. Imports nothing."""
     found: dict[str, metadata.EntryPoint] = {}
-    for entry in _entry_points().select(group=group):
+    for entry in metadata.entry_points(group=group):
         if (other := found.setdefault(entry.name, entry)).value != entry.value:
             raise InputError(f"{describe(other)} and {describe(entry)} have one name; uninstall one of the packages")
     return dict(sorted(found.items()))
@@ -54,9 +48,3 @@ def code_of(entry: metadata.EntryPoint) -> list[Path]:
 def describe(entry: metadata.EntryPoint) -> str:
     package = f" of the package {entry.dist.name}" if entry.dist else ""
     return f"the {entry.group} plug-in {entry.name} ({entry.value}){package}"
-
-
-def forget() -> None:
-    """Looks for entry points again at the next use, as is needed after installing a package into a running program."""
-    _entry_points.cache_clear()
-    installed.cache_clear()

@@ -17,10 +17,10 @@ def installed_package(folder, name, source, entry_points):
     (folder / f"{name}.py").write_text(source)
     sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
-    plugins.forget()
+    plugins.installed.cache_clear()
     try:
         yield
     finally:
         sys.path.remove(str(folder))
         sys.modules.pop(name, None)
-        plugins.forget()
+        plugins.installed.cache_clear()

@@ -26,15 +26,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(train)
-app.command()(ablate)
-app.command()(recipes)
-app.command()(evaluate)
-app.command()(predict)
-app.command()(export)
-app.command()(inspect)
-app.command()(verify)
-app.command()(tune)
+for command in (train, ablate, recipes, evaluate, predict, export, inspect, verify, tune):
+    app.command()(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -39,10 +39,10 @@ def installed(site, entry_point="pooling = pooling_model"):
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.syspath_prepend(site)
-            plugins.forget()
+            plugins.installed.cache_clear()
             yield
     finally:
-        plugins.forget()
+        plugins.installed.cache_clear()
         sys.modules.pop("pooling_model", None)
         registry.MODELS.pop("pooling", None)
 
