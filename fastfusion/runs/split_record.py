@@ -15,14 +15,14 @@ SPLITS = ("train", "val", "test")
 def fingerprint(dataset: Dataset) -> str:
     """Changes when any clip's content, label or place does."""
     digest = hashlib.sha256("\n".join(dataset.classes).encode(errors="replace"))
-    for array in (dataset.modality_digests(), dataset.labels):
+    for array in (dataset.hashes, dataset.labels):
         digest.update(array.tobytes())
     return digest.hexdigest()
 
 
 def write_split(path: Path, dataset: Dataset, inherited: np.ndarray) -> None:
     """A clip is a row [index, name, hash of each modality]. `inherited` is what earlier runs learned from."""
-    digests = dataset.modality_digests()
+    digests = dataset.hashes
     splits = {
         split: [[index, dataset.names[index], *_spelled(digests[index])] for index in dataset.splits[split].tolist()]
         for split in SPLITS

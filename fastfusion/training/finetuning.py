@@ -1,14 +1,9 @@
 """Starts a model from another run's weights."""
 
-import dataclasses
-
-import numpy as np
 from torch import nn
 
-from fastfusion.data import Dataset
 from fastfusion.errors import InputError
-from fastfusion.runs.folder import SPLIT, Run
-from fastfusion.runs.split_record import SplitRecord
+from fastfusion.runs.folder import Run
 from fastfusion.settings import first_difference
 from fastfusion.tasks.base import Task, first_misfit
 
@@ -30,20 +25,3 @@ def start_from(source: Run, task: Task, model: nn.Module) -> str:
         )
     model.load_state_dict(weights)
     return f"Starting from {source.folder}, which knows {len(shared)} of these {len(task.classes)} classes."
-
-
-def seen_by(lender: Run | None) -> np.ndarray:
-    """Content hashes of the clips that the first weights have learned from, as far as their folder tells."""
-    if lender is None or not (lender.folder / SPLIT).exists():
-        return np.empty(0, np.uint64)
-    return np.unique(SplitRecord.read(lender.folder / SPLIT).seen)
-
-
-def withhold_seen(dataset: Dataset, seen: np.ndarray) -> Dataset:
-    """The dataset without the validation and test clips that are among `seen`."""
-    splits, rule = dict(dataset.splits), dataset.split_rule
-    for split, name in (("val", "validation"), ("test", "test")):
-        if (known := dataset.among(splits[split], seen)).any():
-            splits[split] = splits[split][~known]
-            rule += f" Left out {known.sum():,} of {len(known):,} {name} clips, which the first weights learned from."
-    return dataclasses.replace(dataset, splits=splits, split_rule=rule)

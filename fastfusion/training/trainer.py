@@ -12,10 +12,19 @@ from fastfusion.data import Dataset
 from fastfusion.errors import InputError
 from fastfusion.files import counted
 from fastfusion.inference.classifier import Ensemble
-from fastfusion.inference.evaluation import SPLIT_KEYS, Evaluation, Selection, Split, evaluate_selections
+from fastfusion.inference.evaluation import Evaluation, evaluate_selections
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.runs.folder import CHECKPOINT, METRICS, MODEL, RECIPE, SPLIT, Run, check_vacant, claimed, save_model
-from fastfusion.runs.selection import apply_split, load_data, with_data_path
+from fastfusion.runs.selection import (
+    SPLIT_KEYS,
+    Selection,
+    Split,
+    apply_split,
+    load_data,
+    seen_by,
+    with_data_path,
+    withhold_seen,
+)
 from fastfusion.runs.split_record import SplitRecord, write_split
 from fastfusion.runtime import hardware
 from fastfusion.runtime.distributed import World
@@ -25,7 +34,7 @@ from fastfusion.training.engine.checkpoint import Checkpoints
 from fastfusion.training.engine.learner import Learner
 from fastfusion.training.engine.loop import Loop
 from fastfusion.training.engine.monitor import Monitor
-from fastfusion.training.finetuning import seen_by, start_from, withhold_seen
+from fastfusion.training.finetuning import start_from
 
 # These may differ when a run resumes. The data may move, too: its fingerprint is compared instead.
 _FREE_KEYS = ("description", "device", "cuda_graph", "checkpoint_seconds", "report", "data.path", "data.cache")
@@ -116,7 +125,7 @@ def _notes(learner: Learner, dataset: Dataset) -> list[str]:
         *dataset.notes,
         *learner.task.notes(dataset, np.concatenate([train, validation, test])),
     ]
-    if duplicates := dataset.copies_of_seen_clips("test").sum():
+    if duplicates := Selection.of_split(dataset, "test").duplicated.sum():
         originals = "training or validation" if validation.size else "training"
         notes.append(f"{duplicates:,} of the {len(test):,} test clips are exact copies of {originals} clips.")
     if untrained := [dataset.classes[c] for c in np.setdiff1d(dataset.labels, dataset.labels[train])]:

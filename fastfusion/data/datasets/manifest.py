@@ -8,7 +8,7 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -165,20 +165,6 @@ class _Manifest:
         return next((source for source in found if source in self.archived), found[1])
 
 
-def _read(
-    read_whole: Callable[[Files, tuple[str, ...]], RawClip],
-    files: Files,
-    span: Span | None,
-    modalities: Collection[str],
-) -> RawClip:
-    if span is None:
-        return read_whole(files, tuple(modalities))
-    # A span counts the frames of the row's first modality, even if that modality is not wanted.
-    clock = "skeleton" if "skeleton" in dict(files) else files[0][0]
-    clip = span.cut(read_whole(files, tuple(sorted({clock, *modalities}))))
-    return RawClip(**{modality: getattr(clip, modality) for modality in modalities})
-
-
 def _catalogue(place: Place, source: Source) -> Catalogue:
     choose_split(place.path, place.split)
     manifest = _Manifest(source, place.reader, set(place.archived) if source.member else ())
@@ -192,6 +178,14 @@ def _catalogue(place: Place, source: Source) -> Catalogue:
     def read_whole(files: Files, modalities: tuple[str, ...]) -> RawClip:
         return place.reader.clip(dict(files), modalities)
 
+    def read(files: Files, span: Span | None, modalities: Collection[str]) -> RawClip:
+        if span is None:
+            return read_whole(files, tuple(modalities))
+        # A span counts the frames of the row's first modality, even if that modality is not wanted.
+        clock = "skeleton" if "skeleton" in dict(files) else files[0][0]
+        clip = span.cut(read_whole(files, tuple(sorted({clock, *modalities}))))
+        return RawClip(**{modality: getattr(clip, modality) for modality in modalities})
+
     rows_of_files: dict[Files, list[int]] = defaultdict(list)
     for row in rows:
         rows_of_files[files[row]].append(row)
@@ -199,20 +193,12 @@ def _catalogue(place: Place, source: Source) -> Catalogue:
     entries = []
     # The spans of one recording are kept together, so that it is parsed once.
     for shared, group in rows_of_files.items():
-        name = os.path.relpath(str(shared[0][1][0]), source.folder)
-        group_spans = Span.of_one_recording([spans[row] for row in group])
-        for row, span in zip(group, group_spans, strict=True):
-            entries.append(
-                Entry(
-                    name if span is None else f"{name}[{span.start:.12g}:{span.end:.12g}]",
-                    str(labels[row]),
-                    dict(shared).keys(),
-                    functools.partial(_read, read_whole, shared, span),
-                    subject=subjects[row],
-                    recording=f"line {manifest.table.lines[leaders[row]]}",
-                    split=manifest.side(row, sides[row]),
-                )
-            )
+        path = os.path.relpath(str(shared[0][1][0]), source.folder)
+        for row, span in zip(group, Span.of_one_recording([spans[row] for row in group]), strict=True):
+            name = path if span is None else f"{path}[{span.start:.12g}:{span.end:.12g}]"
+            clip = name, str(labels[row]), dict(shared).keys(), functools.partial(read, shared, span)
+            recording = f"line {manifest.table.lines[leaders[row]]}"
+            entries.append(Entry(*clip, subjects[row], recording, manifest.side(row, sides[row])))
     _check_recordings(source, entries)
     entries, rule = describe_sides(source, entries, "manifest")
     ignored = [manifest.header[column] for column in manifest.roles.get("", ()) if manifest.header[column]]

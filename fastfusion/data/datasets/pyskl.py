@@ -86,17 +86,9 @@ def _catalogue(place: Place, packed: Source) -> Catalogue:
         if beyond_60 or (sides is not None and name not in sides):
             continue
         subject, recording = ntu.provenance(name) or (None, None)
-        entries.append(
-            Entry(
-                name,
-                f"A{label + 1:03}" if in_ntu and isinstance(label, int) else str(label),
-                ("skeleton",),
-                functools.partial(_read, f"{path}[{name}]", annotation),
-                subject,
-                recording,
-                split=(sides and sides[name]) or None,
-            )
-        )
+        label = f"A{label + 1:03}" if in_ntu and isinstance(label, int) else str(label)
+        read = functools.partial(_read, f"{path}[{name}]", annotation)
+        entries.append(Entry(name, label, ("skeleton",), read, subject, recording, sides[name] if sides else None))
     unknown = [name for name in sides or () if name not in names]
     if sides is not None and (lost := set(sides.values()) - {e.split for e in entries}):
         example = next((name for name in unknown if sides[name] in lost), "any")

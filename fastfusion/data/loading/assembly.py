@@ -72,16 +72,9 @@ class ClipsBuilder:
         skeleton, inertial = (writer.finish() if writer else None for writer in (self._skeleton, self._inertial))
         if trim_persons and skeleton is not None:
             self.format = dataclasses.replace(self.format, persons=int(skeleton.bodies.max(initial=1)))
-        videos, anomalies = self._videos if any(self._videos) else None, dict(+self.anomalies)
-        return Clips(
-            self._names,
-            self.format,
-            skeleton,
-            inertial,
-            videos,
-            anomalies=anomalies,
-            notes=wording.anomalies(anomalies),
-        )
+        videos, counts = self._videos if any(self._videos) else None, dict(+self.anomalies)
+        notes = wording.anomalies(counts)
+        return Clips(self._names, self.format, skeleton, inertial, videos, anomalies=counts, notes=notes)
 
 
 def assemble(
@@ -165,9 +158,9 @@ def _labelled(clips: Clips, catalogue: Catalogue, entries: list[Entry], digests:
     classes = tuple(name for name in catalogue.classes or sorted(used, key=natural_order) if name in used)
     numbers = {name: number for number, name in enumerate(classes)}
     sides = np.array([entry.split or "train" for entry in entries])
-    splits = {
-        side: np.flatnonzero(sides == side) for side in ("train", "val", "test") if side != "val" or side in sides
-    }
+    splits = {side: np.flatnonzero(sides == side) for side in ("train", "val", "test")}
+    if "val" not in sides:
+        del splits["val"]
     return Dataset(
         **vars(clips),
         kind=catalogue.kind,

@@ -8,7 +8,6 @@ import shutil
 import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 import filelock
 import numpy as np
@@ -24,8 +23,6 @@ from fastfusion.data.loading.dataset import Dataset
 from fastfusion.errors import InputError
 
 _ENTRIES_FOR_EACH_DATASET = 4
-_PLAIN_FIELDS = ("names", "kind", "split_given", "split_rule", "anomalies", "notes")
-_ARRAY_FIELDS = ("labels", "subjects", "recordings", "hashes")
 _STORES = ("skeleton", "inertial")
 _DATA = Path(__file__).parents[1]
 # Taken at import, so that it is of the code that runs even if the files are then upgraded.
@@ -131,21 +128,19 @@ def _lock(entry: Path) -> filelock.BaseFileLock:
 
 
 def _save(folder: Path, dataset: Dataset, state: str, dependencies: Stamps) -> None:
-    stores = {name: store for name in _STORES if (store := getattr(dataset, name)) is not None}
-    videos = [v and [str(v.source.path), v.source.member, v.start, v.end] for v in dataset.videos or ()]
-    facts = {name: getattr(dataset, name) for name in _PLAIN_FIELDS} | {
-        "state": state,
-        "dependencies": dependencies,
+    """The stores' values are in the folder already. Other arrays go into index.npz, and the rest into facts.json."""
+    fields = dict(vars(dataset))
+    stores = {name: store for name in _STORES if (store := fields.pop(name)) is not None}
+    arrays = {name: fields.pop(name) for name, value in vars(dataset).items() if isinstance(value, np.ndarray)}
+    arrays |= {name: np.stack([store.frames, store.bodies]) for name, store in stores.items()}
+    fields |= {
         "format": dataset.format.to_dict(),
-        "classes": dataset.classes,
         "splits": list(dataset.splits),
-        "videos": videos,
-        "stores": {name: store.values.shape[1:] for name, store in stores.items()},
+        "videos": [v and [str(v.source.path), v.source.member, v.start, v.end] for v in dataset.videos or ()],
     }
-    arrays: dict[str, Any] = {name: array for name in _ARRAY_FIELDS if (array := getattr(dataset, name)) is not None}
-    arrays |= {f"split_{name}": indices for name, indices in dataset.splits.items()}
-    arrays |= {f"{name}_counts": np.stack([store.frames, store.bodies]) for name, store in stores.items()}
-    np.savez(folder / "index.npz", **arrays)
+    rows = {name: store.values.shape[1:] for name, store in stores.items()}
+    facts = {"state": state, "dependencies": dependencies, "rows": rows, "fields": fields}
+    np.savez(folder / "index.npz", **arrays, **dataset.splits)
     (folder / "facts.json").write_text(json.dumps(facts), encoding="utf-8")
     for path in folder.iterdir():
         with path.open("rb") as file:
@@ -166,17 +161,10 @@ def _read(folder: Path, state: str) -> Dataset:
     if facts["state"] != state or facts["dependencies"] != stamps_of(facts["dependencies"]):
         raise ValueError("a source file has changed")
     with np.load(folder / "index.npz") as index:
-        arrays = dict(index)
-    stores = {
-        name: ClipStore(map_rows(folder / name, row_shape), *arrays[f"{name}_counts"])
-        for name, row_shape in facts["stores"].items()
-    }
-    fields: dict[str, Any] = {name: facts[name] for name in _PLAIN_FIELDS}
-    fields |= {name: arrays.get(name) for name in _ARRAY_FIELDS} | {name: stores.get(name) for name in _STORES}
-    return Dataset(
-        **fields,
-        format=ClipFormat.from_dict(facts["format"]),
-        classes=tuple(facts["classes"]),
-        splits={name: arrays[f"split_{name}"] for name in facts["splits"]},
-        videos=[v and Video(Source(Path(v[0]), v[1]), v[2], v[3]) for v in facts["videos"]] or None,
-    )
+        fields = dict.fromkeys(_STORES) | facts["fields"] | dict(index)
+    for name, row_shape in facts["rows"].items():
+        fields[name] = ClipStore(map_rows(folder / name, row_shape), *fields[name])
+    fields["format"], fields["classes"] = ClipFormat.from_dict(fields["format"]), tuple(fields["classes"])
+    fields["splits"] = {name: fields.pop(name) for name in fields["splits"]}
+    fields["videos"] = [v and Video(Source(Path(v[0]), v[1]), v[2], v[3]) for v in fields["videos"]] or None
+    return Dataset(**fields)

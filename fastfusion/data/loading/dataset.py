@@ -57,7 +57,7 @@ class Dataset(Clips):
         labels: int64 [N], positions in `classes`.
         subjects: str [N], where they are known.
         recordings: str [N]. Clips that were cut from one recording share a value.
-        hashes: see `modality_digests`.
+        hashes: uint64 [N,3], each clip's `splits.digests_of`.
         splits: clip indices under "train", "test" and, where the data gives one, "val".
         split_given: False if the test clips were held out at random.
         split_rule: a sentence that says how the clips were split.
@@ -73,13 +73,6 @@ class Dataset(Clips):
     split_given: bool
     split_rule: str
 
-    def modality_digests(self) -> np.ndarray:
-        """uint64 [N,3] for skeleton, inertial and rgb: equal for equal recordings, in every process and release.
-
-        0 where a clip lacks the modality.
-        """
-        return self.hashes
-
     def digests(self) -> np.ndarray:
         """uint64 [N]: the digest of each clip's first modality."""
         return self.hashes[np.arange(len(self)), (self.hashes != 0).argmax(1)]
@@ -93,15 +86,6 @@ class Dataset(Clips):
     def among(self, clips: np.ndarray, known: np.ndarray) -> np.ndarray:
         """For each of these clips, whether the digest of any of its modalities is in `known`."""
         return splits.find_copies(self.hashes[clips], known) >= 0
-
-    def copies_of_seen_clips(self, side: str) -> np.ndarray:
-        """For each clip of this split, whether an earlier one has it too. Validation counts: it chooses the weights."""
-        earlier = [self.splits[name] for name in ("train", "val")[: 1 + (side == "test")] if name in self.splits]
-        return self.among(self.splits[side], self.hashes[np.concatenate(earlier)])
-
-    def duplicated_test_clips(self) -> np.ndarray:
-        """The indices of test clips that are exact copies of training clips, in any modality."""
-        return np.array(list(self.copies_of_training_clips()), np.int64)
 
     def hold_out(
         self, indices: Sequence[int] | np.ndarray, share: float, seed: int = 0

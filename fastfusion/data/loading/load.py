@@ -10,8 +10,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.options import LoadOptions
 from fastfusion.data.core.sources import close_archives, files_under
@@ -70,10 +68,8 @@ def load(
             dataset = cache.get([settings, format and format.to_dict()], build)
     if dataset is None:
         dataset, _ = build(None)
-    return dataset if dataset.split_given else _with_test_split(dataset, options)
-
-
-def _with_test_split(dataset: Dataset, options: LoadOptions) -> Dataset:
+    if dataset.split_given:
+        return dataset
     train, test, rule = dataset.hold_out(dataset.splits["train"], options.test_share, options.split_seed)
-    splits: dict[str, np.ndarray] = dataset.splits | {"train": train, "test": test}
+    splits = dataset.splits | {"train": train, "test": test}
     return dataclasses.replace(dataset, splits=splits, split_rule=f"The data gives no test split: {rule}.")

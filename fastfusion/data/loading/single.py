@@ -1,7 +1,6 @@
 """Single files and arrays, outside any dataset: for prediction, and for data that is already in memory."""
 
 import dataclasses
-import functools
 import os
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -99,21 +98,16 @@ def _entry(number: int, clip: Mapping[str, Part] | Part, reader: FileReader) -> 
     files = {modality: _sources(part) for modality, part in parts.items() if _is_files(part)}
     if "rgb" in parts and "rgb" not in files and not isinstance(parts["rgb"], Video):
         raise InputError(f"clip {number}: rgb must be a video file")
-    name = str(next(iter(files.values()))[0]) if files else f"clip {number}"
-    return Entry(name, "", parts.keys(), functools.partial(_read, f"clip {number}", parts, files, reader))
 
+    def read(modalities: Collection[str]) -> RawClip:
+        given = {name: parts[name] for name in modalities if name not in files}
+        if "skeleton" in given:
+            given["skeleton"] = user_array(f"clip {number}", np.asarray(given["skeleton"]))
+        if "inertial" in given:
+            given["inertial"] = combine([Signal(f"clip {number}", np.asarray(given["inertial"]))])
+        return dataclasses.replace(reader.clip(files, files.keys() & modalities), **given)
 
-def _read(
-    name: str, parts: dict[str, Any], files: dict[str, list[Source]], reader: FileReader, modalities: Collection[str]
-) -> RawClip:
-    clip = reader.clip(files, [modality for modality in modalities if modality in files])
-    if "skeleton" in modalities and "skeleton" not in files:
-        clip = dataclasses.replace(clip, skeleton=user_array(name, np.asarray(parts["skeleton"])))
-    if "inertial" in modalities and "inertial" not in files:
-        clip = dataclasses.replace(clip, inertial=combine([Signal(name, np.asarray(parts["inertial"]))]))
-    if "rgb" in modalities and "rgb" not in files:
-        clip = dataclasses.replace(clip, rgb=parts["rgb"])
-    return clip
+    return Entry(str(next(iter(files.values()))[0]) if files else f"clip {number}", "", parts.keys(), read)
 
 
 def _untangled(recording: Recording, min_confidence: float) -> np.ndarray:

@@ -10,10 +10,9 @@ import torch
 from fastfusion import files, settings
 from fastfusion.errors import InputError
 from fastfusion.inference.cost import model_cost
-from fastfusion.inference.evaluation import SPLIT_KEYS, Split
 from fastfusion.recipes.recipe import NoEffectError, Recipe
 from fastfusion.runs.folder import METRICS
-from fastfusion.runs.selection import with_data_path
+from fastfusion.runs.selection import SPLIT_KEYS, Split, with_data_path
 from fastfusion.runtime.distributed import World, join_world
 from fastfusion.tasks import load_recipe, task_class
 from fastfusion.training.engine.monitor import Monitor

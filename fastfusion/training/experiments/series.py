@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from fastfusion import files
 from fastfusion.data import STREAMS
 from fastfusion.errors import InputError
-from fastfusion.inference.evaluation import SPLIT_KEYS, Split, evaluate_runs
+from fastfusion.inference.evaluation import evaluate_runs
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.runs.folder import METRICS, SERIES, check_vacant, claimed, open_runs
-from fastfusion.runs.selection import load_data, subjects_of, with_data_path
+from fastfusion.runs.selection import SPLIT_KEYS, Split, load_data, subjects_of, with_data_path
 from fastfusion.runtime.distributed import World, join_world
 from fastfusion.tasks import load_recipe
 from fastfusion.training.engine.monitor import Monitor

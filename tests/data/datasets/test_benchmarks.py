@@ -84,7 +84,7 @@ def test_real_utd_mhad(real_data):
     assert np.percentile(dataset.skeleton.frames, [0, 50, 100]).tolist() == [41, 67, 125]
     assert np.percentile(dataset.inertial.frames, [0, 50, 100]).tolist() == [107, 177, 326]
     heights = dataset.skeleton[0][0, 0, :4, 1]
-    assert (np.diff(heights) > 0).all() and not dataset.anomalies and not len(dataset.duplicated_test_clips())
+    assert (np.diff(heights) > 0).all() and not dataset.anomalies and not len(dataset.copies_of_training_clips())
     with zipfile.ZipFile(real_data / "utd-mhad/Inertial.zip") as archive:
         recorded = loadmat(io.BytesIO(archive.read("Inertial/a1_s1_t1_inertial.mat")))["d_iner"]
     assert np.array_equal(dataset.inertial[0][0, :, 0], recorded.astype(np.float32))
@@ -94,7 +94,7 @@ def test_real_nw_ucla_and_its_copied_test_clips(real_data):
     dataset = data.load(real_data / "nw-ucla")
     assert (len(dataset.splits["train"]), len(dataset.splits["test"])) == (1020, 464)
     assert np.bincount(dataset.labels).tolist() == [150, 152, 141, 173, 148, 149, 142, 142, 145, 142]
-    assert np.bincount(dataset.labels[dataset.duplicated_test_clips()]).tolist() == [0, 50, 45]
+    assert np.bincount(dataset.labels[list(dataset.copies_of_training_clips())]).tolist() == [0, 50, 45]
     assert dataset.anomalies == {"missing_joints": 12}
 
 

@@ -105,7 +105,7 @@ def test_split_folders(tmp_path, held_out):
     class_folders(tmp_path / held_out, clips=1)
     dataset = data.load(tmp_path)
     assert dataset.split_given and dataset.classes == ("sit", "wave")
-    assert len(dataset.splits["test"]) == len(dataset.duplicated_test_clips()) == 2
+    assert len(dataset.splits["test"]) == len(dataset.copies_of_training_clips()) == 2
 
 
 def npy_header(shape):
@@ -234,7 +234,7 @@ def test_a_table_of_predictions_is_not_taken_for_the_manifest(tmp_path):
 def test_a_padded_copy_is_a_copy(tmp_path):
     write(tmp_path / "train/a/1.npy", person())
     write(tmp_path / "test/a/1.npy", np.pad(person()[None], [(0, 1), (0, 4), (0, 0), (0, 0)]))
-    assert len(data.load(tmp_path).duplicated_test_clips()) == 1
+    assert len(data.load(tmp_path).copies_of_training_clips()) == 1
 
 
 def test_a_cause_that_all_files_share_is_stated_once(tmp_path):

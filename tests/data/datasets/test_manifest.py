@@ -165,8 +165,8 @@ def test_rows_are_tied_by_every_file_and_by_overlap(sessions, rows, leaks):
 def test_copies_in_any_modality_and_shared_subjects_are_reported(sessions):
     rows = "a,0.npy,0_acc.csv,ann,train\na,1.npy,1_acc.csv,ann,test\na,2.npy,,bob,test\n"  # the sensor files are equal
     dataset = load(sessions, f"label,skeleton,inertial,subject,split\n{rows}")
-    assert dataset.duplicated_test_clips().tolist() == [1] and "1 subject has clips in both" in dataset.notes[-1]
-    assert (dataset.modality_digests() != 0).tolist() == [[1, 1, 0], [1, 1, 0], [1, 0, 0]]
+    assert list(dataset.copies_of_training_clips()) == [1] and "1 subject has clips in both" in dataset.notes[-1]
+    assert (dataset.hashes != 0).tolist() == [[1, 1, 0], [1, 1, 0], [1, 0, 0]]
 
 
 @pytest.mark.parametrize(
