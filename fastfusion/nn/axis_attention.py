@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from fastfusion import ops
 from fastfusion.nn._self_attention import SelfAttention
 from fastfusion.ops._checks import check_tensor
-from fastfusion.ops.axis_attention import check_axis
+from fastfusion.ops.axis_attention import LAYOUTS
+from fastfusion.settings import check_choice
 
 
 class AxisAttention(SelfAttention):
@@ -16,7 +17,7 @@ class AxisAttention(SelfAttention):
 
     def __init__(self, dim: int, heads: int, axis: str, *, bias: bool = True) -> None:
         super().__init__(dim, heads, bias)
-        check_axis(axis)
+        check_choice("axis", axis, LAYOUTS)
         self.axis = axis
 
     @classmethod

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from fastfusion import ops
 from fastfusion.nn.stacked import AddLayerNorm, LinearAct
-from fastfusion.ops._checks import check_choice, check_tensor
+from fastfusion.ops._checks import check_tensor
 from fastfusion.ops.fusions.side_by_side import add_side_by_side
 from fastfusion.ops.fusions.stacked_axis_attention import stacked_axis_attention
+from fastfusion.settings import check_choice
 
 Fusion = Literal["simultaneous", "sequential", "full", "none"]
 Axis = Literal["time", "modality"]

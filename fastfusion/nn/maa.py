@@ -11,12 +11,12 @@ from fastfusion import ops
 from fastfusion.nn._twice import twice, unobserved
 from fastfusion.nn.batch_norm_act import BatchNormAct, ConvNormAct
 from fastfusion.nn.csa import CSA
-from fastfusion.ops._checks import check_choice
 from fastfusion.ops.fusions.normalised_csa import normalised_csa
 from fastfusion.ops.fusions.projected_attention import encoded, projected_attention
 from fastfusion.ops.pooled_attention import ACTIVATIONS
 from fastfusion.reference.rope import rope_angles, rotate
 from fastfusion.reference.softmax_beta import softmax_beta
+from fastfusion.settings import check_choice
 
 NEGATIVE_SLOPE = 0.1
 
@@ -49,9 +49,8 @@ class MAA(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("attention", attention, ("pooled", "segment"))
-        check_choice(
-            f"activation of {attention} attention", activation, ACTIVATIONS[: 3 if attention == "pooled" else 1]
-        )
+        pooled, head_size = attention == "pooled", out_channels // 4
+        check_choice(f"activation of {attention} attention", activation, ACTIVATIONS if pooled else ("softmax",))
         check_choice("position", position, ("rope", "sinusoidal", "none"))
         check_choice("feed_forward", feed_forward, ("csa", "conv"))
         multiple = 8 if position == "rope" else 4
@@ -62,7 +61,6 @@ class MAA(nn.Module):
         if not 0 <= beta < math.inf or (learn_beta and (beta == 0 or activation != "softmax")):
             raise ValueError(f"beta must be at least 0, and can be learned only if positive and under softmax: {beta}")
 
-        pooled, head_size = attention == "pooled", out_channels // 4
         self.in_channels, self.tokens, self.heads, self.head_size = in_channels, tokens, heads, head_size
         self.activation, self.beta, self.rope = activation, beta, position == "rope"
         self.projection = nn.Linear(in_channels, (2 if pooled else 3) * heads * head_size)
@@ -129,8 +127,8 @@ class MAA(nn.Module):
         """The heads [B,S,L,H,·], and x for each of the two residuals."""
         if self.prior is not None:
             projection = (self.projection.weight, self.projection.bias.view(2, self.heads, -1))
-            options: dict[str, Any] = {**self._map_options(), "encoding": self.encoding}
-            heads, first, second = projected_attention(x.permute(0, 2, 3, 1), *projection, **options)
+            x = x.permute(0, 2, 3, 1)
+            heads, first, second = projected_attention(x, *projection, self.encoding, **self._map_options())
             return heads, first.permute(0, 3, 1, 2), second.permute(0, 3, 1, 2)
         qkv = self._project(x)
         heads = ops.beta_attention_packed(qkv.flatten(0, 1), beta=self._beta(), rope=self.rope)

@@ -45,7 +45,7 @@ def _gradients(ctx: Any, dout: Tensor, _: None) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
     gradients = _backward(dout, *saved, *ctx.options)
     dbetas = None if saved[-1] is None else gradients.pop()
-    return *gradients, *(None,) * (4 - len(gradients)), dbetas, None, None, None, None, None
+    return *gradients, *(None,) * (4 - len(gradients)), dbetas
 
 
 attention = differentiable(_forward, _save, _gradients)

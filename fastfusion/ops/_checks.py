@@ -62,11 +62,6 @@ def check_scores(name: str, q: Tensor, scale: float | None, rope: bool = False, 
             raise ValueError(f"{name} must have an even head size for rope, not {head_size}")
 
 
-def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-
-
 def check_beta(beta: float | Tensor, heads: int, like: Tensor) -> None:
     """Require one β for each head, or one finite number that is at least 0."""
     if isinstance(beta, Tensor):

@@ -52,13 +52,18 @@ class _FirstDerivative(torch.autograd.Function):
         raise RuntimeError('the fused operators have no second derivative; take it under use_backend("reference")')
 
 
+def _wanted(ctx: Any, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([gradient if needed else None for gradient, needed in zip_longest(gradients, ctx.needs_input_grad)])
+
+
 def first_order(
     name: str, forward: Callable[..., Any], gradients: Callable[..., tuple[Any, ...]]
 ) -> Callable[..., Any]:
     """The `apply` of an autograd function whose two passes call defined operators.
 
     `forward(ctx, *inputs)` and `gradients(ctx, *output_gradients)` are as in `torch.autograd.Function`, except that an
-    output which the loss does not use has None for its gradient.
+    output which the loss does not use has None for its gradient, and that `gradients` returns those of the first inputs
+    only. Where an input needs no gradient, it may return anything.
     """
 
     def run_forward(ctx: Any, *inputs: Any) -> Any:
@@ -67,12 +72,12 @@ def first_order(
             return forward(ctx, *inputs)
 
     def run_backward(ctx: Any, *incoming: Tensor | None) -> tuple[Any, ...]:
-        if all(gradient is None for gradient in incoming):
-            return (None,) * len(ctx.needs_input_grad)
+        if incoming[0] is None and all(gradient is None for gradient in incoming):
+            return _wanted(ctx, ())
         if not torch.is_grad_enabled():
-            return gradients(ctx, *incoming)
+            return _wanted(ctx, gradients(ctx, *incoming))
         with torch.no_grad():
-            results = gradients(ctx, *incoming)
+            results = _wanted(ctx, gradients(ctx, *incoming))
         anchor = torch.empty(0, requires_grad=True)
         sources = [anchor, *(t for t in (*incoming, *ctx.saved_tensors) if t is not None)]
         return tuple(None if result is None else _FirstDerivative.apply(result, *sources) for result in results)
@@ -103,8 +108,3 @@ def differentiable(
         return operator(*inputs) if torch.compiler.is_compiling() else apply(*inputs)
 
     return call
-
-
-def only_wanted(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-    """The gradients of a function's first inputs, with None for those that need none and for the remaining inputs."""
-    return tuple(gradient if needed else None for gradient, needed in zip_longest(gradients, ctx.needs_input_grad))

@@ -46,9 +46,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _gradients(ctx: Any, d_normed: Tensor | None, d_total: Tensor | None) -> tuple[Any, ...]:
     if d_normed is None:
-        return d_total, d_total, None, None, None
+        return d_total, d_total
     dx, d_residual, d_affine = _backward(d_normed, d_total, *ctx.saved_tensors, ctx.eps)
-    return dx, dx if d_residual.dtype == dx.dtype else d_residual, *d_affine.unbind(), None
+    return dx, dx if d_residual.dtype == dx.dtype else d_residual, *d_affine.unbind()
 
 
 _forward = define(

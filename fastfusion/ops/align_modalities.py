@@ -62,9 +62,5 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     ctx.save_for_backward(*inputs, output[2])
 
 
-def _gradients(ctx: Any, dfused: Tensor | None, dsimilarity: Tensor | None, _: None) -> tuple[Tensor, None]:
-    return _backward(*ctx.saved_tensors, dfused, dsimilarity), None
-
-
-_call = differentiable(_forward, _save, _gradients)
+_call = differentiable(_forward, _save, lambda ctx, *incoming: (_backward(*ctx.saved_tensors, *incoming[:2]),))
 _operator = Operator("align_modalities", _check, reference.align_modalities, fused=lambda x, mask: _call(x, mask)[:2])

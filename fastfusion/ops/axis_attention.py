@@ -7,6 +7,7 @@ from fastfusion import reference
 from fastfusion.ops._attention import attention, limit, scale_for
 from fastfusion.ops._checks import autocast, check_like, check_scores, check_tensor
 from fastfusion.ops._dispatch import Operator
+from fastfusion.settings import check_choice
 
 LAYOUTS = {"time": "bgth", "modality": "btgh"}
 
@@ -38,14 +39,9 @@ def axis_attention_packed(qkv: Tensor, axis: str, *, scale: float | None = None,
     return _packed(autocast(qkv), axis, scale=scale, mask=mask)
 
 
-def check_axis(axis: str) -> None:
-    if axis not in LAYOUTS:
-        raise ValueError(f'axis must be "time" or "modality", not {axis!r}')
-
-
 def _check_options(name: str, q: Tensor, axis: str, scale: float | None, mask: Tensor | None) -> str | None:
     check_scores(name, q, scale)
-    check_axis(axis)
+    check_choice("axis", axis, LAYOUTS)
     if mask is not None:
         check_tensor("mask", mask, q.shape[:3], like=q, dtype=torch.bool)
     return limit(q)

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastfusion import reference
 from fastfusion.ops._checks import check_tensor
 from fastfusion.ops._dispatch import Operator
-from fastfusion.ops._library import define, differentiable, only_wanted
+from fastfusion.ops._library import define, differentiable
 from fastfusion.shapes import NORM_GRADIENT_ROWS, channels_last, empty_like_dense, empty_signs, in_format
 
 
@@ -167,7 +167,7 @@ def backward(
 
 def gradients(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
     dx, dresidual, per_channel = backward(ctx, incoming, ctx.saved_tensors, True, ctx.needs_input_grad[1])
-    return only_wanted(ctx, dx, dresidual, *per_channel.unbind()[:3])
+    return dx, dresidual, *per_channel.unbind()[:3]
 
 
 _call = differentiable(

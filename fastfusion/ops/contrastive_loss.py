@@ -45,6 +45,6 @@ _backward = define(
 _call = differentiable(
     _forward,
     lambda ctx, inputs, _: ctx.save_for_backward(*inputs),
-    lambda ctx, dloss: (_backward(*ctx.saved_tensors, dloss), None),
+    lambda ctx, dloss: (_backward(*ctx.saved_tensors, dloss),),
 )
 _operator = Operator("contrastive_loss", _check, reference.contrastive_loss, fused=_call)

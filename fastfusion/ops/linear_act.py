@@ -61,12 +61,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(output[1] if gelu else None, x, weight)
 
 
-def _gradients(ctx: Any, dy: Tensor, _: None) -> tuple[Any, ...]:
-    for_x, for_weight = ctx.needs_input_grad[:2]
-    dx, d_weight, d_bias = _backward(dy, *ctx.saved_tensors, for_x, for_weight)
-    return dx if for_x else None, d_weight if for_weight else None, d_bias, None, None
-
-
 _forward = define(
     "linear_act(Tensor x, Tensor weight, Tensor bias, bool gelu, bool for_slope) -> (Tensor, Tensor)",
     "linear_act:forward",
@@ -78,5 +72,5 @@ _backward = define(
     "linear_act:backward",
     _fake_backward,
 )
-_call = differentiable(_forward, _save, _gradients)
+_call = differentiable(_forward, _save, lambda ctx, dy, _: _backward(dy, *ctx.saved_tensors, *ctx.needs_input_grad[:2]))
 _operator = Operator("linear_act", _check, reference.linear_act, fused=_fused)

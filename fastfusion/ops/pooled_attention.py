@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastfusion import reference
-from fastfusion.ops._checks import autocast, check_beta, check_choice, check_like, check_scores, check_tensor
+from fastfusion.ops._checks import autocast, check_beta, check_like, check_scores, check_tensor
 from fastfusion.ops._dispatch import Operator
-from fastfusion.ops._library import define, differentiable, only_wanted
+from fastfusion.ops._library import define, differentiable
 from fastfusion.ops.cpu.attention_map_lean import lean_attention_map
+from fastfusion.settings import check_choice
 from fastfusion.shapes import padded_tokens
 
 ACTIVATIONS = ("softmax", "tanh", "relu")
@@ -171,12 +172,7 @@ def _fake_map_backward(dmap: Tensor, scores: Tensor, rotated: Tensor, *rest: Any
     batch, tokens, _, heads, segments, head_size = rotated.shape
     dbias = scores.new_empty((2, heads, head_size) if rest[2] else (0,))
     dqk = rotated.new_empty((batch, segments, tokens, 2, heads, head_size))
-    return (
-        dqk,
-        scores.new_empty((heads, tokens, tokens)),
-        scores.new_empty((2, heads)),
-        dbias,
-    )
+    return (dqk, scores.new_empty((heads, tokens, tokens)), scores.new_empty((2, heads)), dbias)
 
 
 _MAP_SETTINGS = "float beta, float? rope_base, float scale, str activation"
@@ -229,7 +225,7 @@ def backward(
 
 def _gradients(ctx: Any, dy: Tensor | None, dmap: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     dqk, *others = backward(dy, dmap, ctx.saved_tensors, ctx.settings, ctx.needs_input_grad[6])
-    return only_wanted(ctx, *((dqk, None) if ctx.packed else dqk.unbind(3)), *others)
+    return *((dqk, None) if ctx.packed else dqk.unbind(3)), *others
 
 
 _call = differentiable(forward, _save, _gradients)

@@ -46,11 +46,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _, ctx.fold, ctx.direction, ctx.channels_last = inputs
 
 
-def _gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    return _backward(dy, ctx.fold, -ctx.direction, ctx.channels_last), None, None, None
-
-
 _SIGNATURE = "(Tensor x, int fold, int direction, bool channels_last) -> Tensor"
 _backward = define(f"temporal_shift_backward{_SIGNATURE}", "temporal_shift:shift", _fake)
-_call = differentiable(define(f"temporal_shift{_SIGNATURE}", "temporal_shift:shift", _fake), _save, _gradients)
+_forward = define(f"temporal_shift{_SIGNATURE}", "temporal_shift:shift", _fake)
+_call = differentiable(_forward, _save, lambda ctx, dy: (_backward(dy, ctx.fold, -ctx.direction, ctx.channels_last),))
 _operator = Operator("temporal_shift", _check, reference.temporal_shift, fused=_fused)

@@ -64,5 +64,5 @@ def test_a_broken_sample_spoils_no_other(axis, device):
 
 
 def test_an_unknown_axis():
-    with pytest.raises(ValueError, match='axis must be "time" or "modality"'):
+    with pytest.raises(ValueError, match="axis must be one of time, modality"):
         ops.axis_attention_packed(torch.randn(1, 2, 2, 3, 1, 4), "space")

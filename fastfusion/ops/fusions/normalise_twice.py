@@ -9,11 +9,6 @@ from fastfusion.ops._library import first_order
 from fastfusion.ops.batch_norm_act import Norm, check_norm, forward, gradients, kernel_inputs, normalise, to_save
 
 
-def normalise_twice(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-    """`normalise`, once for each consumer."""
-    return _fusion(x, residual, norm)
-
-
 def _in_turn(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
     y = normalise(x, residual, norm)
     return y, y
@@ -27,4 +22,5 @@ def forward_twice(ctx: Any, inputs: tuple[Any, ...], *also_saved: Tensor) -> tup
 
 
 _call = first_order("normalise_twice", lambda ctx, *inputs: forward_twice(ctx, inputs), gradients)
-_fusion = Fusion("normalise_twice", check_norm, _in_turn, fused=lambda *arguments: _call(*kernel_inputs(*arguments)))
+normalise_twice = Fusion("normalise_twice", check_norm, _in_turn, fused=lambda *given: _call(*kernel_inputs(*given)))
+"""`normalise`, once for each consumer."""

@@ -6,20 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from fastfusion.ops._dispatch import Fusion
-from fastfusion.ops._library import first_order, only_wanted
+from fastfusion.ops._library import first_order
 from fastfusion.ops.batch_norm_act import Norm, check_norm, kernel_inputs
 from fastfusion.ops.batch_norm_act import backward as norm_backward
 from fastfusion.ops.csa import backward as csa_backward
 from fastfusion.ops.csa import check_csa, csa
 from fastfusion.ops.csa import forward as csa_forward
 from fastfusion.ops.fusions.normalise_twice import forward_twice, normalise_twice
-
-
-def normalised_csa(
-    x: Tensor, weights: Sequence[Tensor], eps: float, residual: Tensor | None, norm: Norm
-) -> tuple[Tensor, Tensor]:
-    """`normalise_twice(csa(x, *weights), residual, norm)`, for a norm without an input bias."""
-    return _fusion(x, weights, eps, residual, norm)
 
 
 def _check(x: Tensor, weights: Sequence[Tensor], eps: float, residual: Tensor | None, norm: Norm) -> str | None:
@@ -47,8 +40,9 @@ def _gradients(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
     y, sample_weight = for_norm[0], for_norm[-1]
     _, g, per_channel = norm_backward(ctx, incoming, for_norm, for_x=False, for_g=True)
     dx, *dweights = csa_backward(g, [], ctx.channels_last, for_csa, y, per_channel, sample_weight)
-    return only_wanted(ctx, dx, g, *per_channel.unbind()[:2], *dweights)
+    return dx, g, *per_channel.unbind()[:2], *dweights
 
 
 _call = first_order("normalised_csa", _forward, _gradients)
-_fusion = Fusion("normalised_csa", _check, _in_turn, fused=_fused)
+normalised_csa = Fusion("normalised_csa", _check, _in_turn, fused=_fused)
+"""`_in_turn`, for a norm without an input bias."""

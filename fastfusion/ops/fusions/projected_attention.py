@@ -7,31 +7,22 @@ from torch.nn import functional as F
 
 from fastfusion.ops._checks import autocast, check_tensor
 from fastfusion.ops._dispatch import Fusion
-from fastfusion.ops._library import first_order, only_wanted
+from fastfusion.ops._library import first_order
 from fastfusion.ops.pooled_attention import backward, check_map, forward, map_inputs, pooled_attention_packed
 
 
 def projected_attention(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    *,
-    alpha: Tensor,
-    prior: Tensor,
-    beta: float | Tensor,
-    rope: bool,
-    activation: str,
-    encoding: Tensor | None = None,
+    x: Tensor, weight: Tensor, bias: Tensor, encoding: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`pooled_attention_packed` of x [B,S,L,C] under qk = (x + encoding)·weightᵀ + bias, then x for two more consumers.
 
-    `weight` is [2·H·D,C], `bias` [2,H,D], and `encoding` [L,C] gets no gradient.
+    `weight` is [2·H·D,C], `bias` [2,H,D], and `encoding` [L,C] gets no gradient. `options` are `alpha`,
+    `prior`, `beta`, `rope` and `activation`.
     """
     check_tensor("x", x, "BSLC")
     check_tensor("bias", bias, (2, "H", "D"), like=x)
     check_tensor("weight", weight, (bias.numel(), x.shape[3]), like=x)
-    options = {"beta": beta, "rope": rope, "rope_base": 10000.0, "scale": None, "activation": activation}
-    return _fusion(x, autocast(weight), encoding, bias, alpha=alpha, prior=prior, **options)
+    return _fusion(x, autocast(weight), encoding, bias, rope_base=10000.0, scale=None, **options)
 
 
 def encoded(x: Tensor, encoding: Tensor | None) -> Tensor:
@@ -69,13 +60,13 @@ def _forward(ctx: Any, weight: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, T
 def _gradients(ctx: Any, dy: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
     addends = [gradient for gradient in others if gradient is not None]
     if dy is None:
-        return only_wanted(ctx, None, sum(addends[1:], addends[0]))
+        return None, sum(addends[1:], addends[0])
     (weight, source, *saved), wanted = ctx.saved_tensors, ctx.needs_input_grad
     dqk, dx, *learned = backward(dy, None, saved, ctx.settings, wanted[5], addends)
     dqk = dqk.flatten(3).flatten(0, 2)
     if wanted[1]:
         dx.flatten(0, 2).addmm_(dqk, weight)
-    return only_wanted(ctx, dqk.T @ source.flatten(0, 2) if wanted[0] else None, dx, *learned)
+    return dqk.T @ source.flatten(0, 2) if wanted[0] else None, dx, *learned
 
 
 _call = first_order("projected_attention", _forward, _gradients)

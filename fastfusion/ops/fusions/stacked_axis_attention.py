@@ -10,7 +10,8 @@ from fastfusion.ops._attention import limit, scale_for
 from fastfusion.ops._checks import autocast, check_scores, check_tensor
 from fastfusion.ops._dispatch import Fusion
 from fastfusion.ops._library import define, differentiable
-from fastfusion.ops.axis_attention import LAYOUTS, axis_attention_packed, check_axis
+from fastfusion.ops.axis_attention import LAYOUTS, axis_attention_packed
+from fastfusion.settings import check_choice
 from fastfusion.shapes import stacked_attention_buffers
 
 
@@ -23,7 +24,7 @@ def _check(qkv: Tensor, axes: Sequence[str], mask: Tensor | None) -> str | None:
     check_tensor("qkv", qkv, (len(axes), "B", "N", "T", 3, "H", "D"))
     check_scores("qkv", qkv, None)
     for axis in axes:
-        check_axis(axis)
+        check_choice("axis", axis, LAYOUTS)
     if mask is not None:
         check_tensor("mask", mask, qkv.shape[1:4], like=qkv, dtype=torch.bool)
     return limit(qkv)
@@ -57,9 +58,5 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.options = inputs[2:]
 
 
-_call = differentiable(
-    _forward,
-    _save,
-    lambda ctx, dout, _: (_backward(dout, *ctx.saved_tensors, *ctx.options), None, None, None),
-)
+_call = differentiable(_forward, _save, lambda ctx, dout, _: (_backward(dout, *ctx.saved_tensors, *ctx.options),))
 _fusion = Fusion("stacked_axis_attention", _check, _in_turn, fused=_fused, eager_only=False)
