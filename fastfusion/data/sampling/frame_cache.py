@@ -27,7 +27,7 @@ class BoundedCache:
         self.folder, self.limit = folder, limit
         self.unstored: set[str] = set()
         """The keys that did not fit, or could not be written."""
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._used: set[str] = set()
         found = []
         for path in folder.glob("*") if limit else ():
@@ -77,9 +77,7 @@ class BoundedCache:
                 with suppress(OSError):
                     partial.unlink()
                 return False
-            if path.name not in self._used:
-                self._used.add(path.name)
-                self._total += len(entry) - self._unused.pop(path.name, 0)
+            self._claim(path, len(entry))
         return True
 
 

@@ -1,6 +1,7 @@
 """The bridge to the extension: where a store lives, and checked calls on it."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -52,17 +53,8 @@ class _Launch:
         # PyTorch does not reuse pinned memory until the copy from it has run, so the host may work ahead of the GPU.
         self.target = out if home == device else torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
         self.place = (home.index, torch.cuda.current_stream(home).cuda_stream) if home.type == "cuda" else None
-        self._guard = torch.cuda.device(home if self.place else -1)
+        self.guard = torch.cuda.device(home) if self.place else nullcontext()
         self._arguments: list[Tensor] = []
-
-    def __enter__(self) -> "_Launch":
-        if self.place:
-            self._guard.__enter__()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self.place:
-            self._guard.__exit__(None, None, None)
 
     def address(self, name: str, value: Indices | None, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
         """Moves an argument to where the extension runs, and keeps it alive. None is the null pointer."""
@@ -97,10 +89,8 @@ class PlacedStore:
         self.on_gpu = possible and resident
         self.home = self.device if self.on_gpu else _CPU
         self._values = _upload(store.values, self.home) if self.on_gpu else store.values
-        self._offsets, self._frames = (
-            self.constant(store.offsets, torch.int64),
-            self.constant(store.frames, torch.int32),
-        )
+        self._offsets = self.constant(store.offsets, torch.int64)
+        self._frames = self.constant(store.frames, torch.int32)
         self._native = _native.Store(
             values=self._values.data_ptr() if isinstance(self._values, Tensor) else self._values.ctypes.data,
             offsets=self._offsets.data_ptr(),
@@ -132,7 +122,8 @@ class PlacedStore:
             numbers = np.asarray(indices)
             if numbers.min() < 0 or numbers.max() >= len(self.store):
                 raise IndexError(f"indices must be from 0 to {len(self.store) - 1}")
-        with _Launch(self.home, self.device, list(sizes.values()), self.dtype, out) as launch:
+        launch = _Launch(self.home, self.device, list(sizes.values()), self.dtype, out)
+        with launch.guard:
             strides = dict(zip(sizes, launch.target.stride(), strict=True))
             batch = _native.Batch(
                 indices=launch.address("indices", indices, torch.int64, (size,)),
@@ -164,7 +155,8 @@ def _draw(size: int, columns: int, key: Key, device: Device, out: Tensor | None,
     device = _resolved(device)
     if out is not None and not out.is_contiguous():
         raise ValueError("out must be contiguous")
-    with _Launch(device if _runs_on(device) else _CPU, device, (size, columns), torch.float32, out) as launch:
+    launch = _Launch(device if _runs_on(device) else _CPU, device, (size, columns), torch.float32, out)
+    with launch.guard:
         if size and columns:
             address = launch.address("key", key, torch.int64, (3,))
             _native.draw_uniform(address, size, columns, binned, launch.target.data_ptr(), launch.place)

@@ -45,13 +45,11 @@ class SkeletonSampler:
             raise ValueError(f"the store's joints and channels are not those of {layout.name}, {clips.format.channels}")
         self.format, self._layout = clips.format, layout
         self._store = PlacedStore(store, device, dtype, resident)
-        part_of_joint = [
-            next(n for n, part in enumerate(layout.parts) if joint in part) for joint in range(layout.joints)
-        ]
+        part_of = {joint: number for number, part in enumerate(layout.parts) for joint in part}
         tables = {
             "parents": layout.parents,
             "mirror_order": layout.mirror_order,
-            "part_of_joint": part_of_joint,
+            "part_of_joint": [part_of[joint] for joint in range(layout.joints)],
             "centre": layout.centre,
         }
         self._tables = {name: self._store.constant(table, torch.int32) for name, table in tables.items()}
@@ -62,12 +60,10 @@ class SkeletonSampler:
         if sampling.mirror and not self._layout.mirror:
             raise InputError(f"mirroring needs mirror pairs, and the layout {self._layout.name} has none")
         self.sampling = sampling
+        amounts = ("rotation", "mirror", "scale", "noise", "part_dropout", "trim")
         self._settings = _native.SkeletonSettings(
             **{name: table.data_ptr() for name, table in self._tables.items()},
-            **{
-                name: getattr(sampling, name)
-                for name in ("rotation", "mirror", "scale", "noise", "part_dropout", "trim")
-            },
+            **{name: getattr(sampling, name) for name in amounts},
             centre_joints=len(self._layout.centre),
             axes=self.format.axes,
             persons=self.format.persons,
@@ -103,9 +99,8 @@ class SkeletonSampler:
             raise InputError(f"views need the frame_sampling bins, not {self.sampling.frame_sampling}")
         check_range("count", count, 1, _native.MAX_RANDOM_FRAMES, whole=True)
         size, *clip = self.shape(len(indices))
-        return self._store.sample(
-            self._settings, dict(zip("BSCTVP", (size, count, *clip), strict=True)), indices, None, out
-        )
+        sizes = dict(zip("BSCTVP", (size, count, *clip), strict=True))
+        return self._store.sample(self._settings, sizes, indices, None, out)
 
     def windows(
         self,

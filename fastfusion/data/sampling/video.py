@@ -77,10 +77,8 @@ class VideoSampler:
         """The offsets of the kept frames, then the frames."""
 
         def make() -> bytes:
-            frames, quality = (
-                read_video(video, self._kept, self.sampling.side),
-                (self._cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY),
-            )
+            frames = read_video(video, self._kept, self.sampling.side)
+            quality = (self._cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY)
             jpegs = [self._cv2.imencode(".jpg", frame[..., ::-1], quality)[1].tobytes() for frame in frames]
             bounds = np.cumsum([8 * (self._kept + 1), *map(len, jpegs)], dtype="<i8")
             return b"".join([bounds.tobytes(), *jpegs])
@@ -96,7 +94,6 @@ def identify(video: Video) -> str:
 def crop(frames: Tensor, crops: Tensor) -> Tensor:
     """float32 [B,steps,3,size,size] in [0, 1], channels-last. One gather crops and flips, on the tensors' device."""
     clip, step = (torch.arange(size, device=frames.device) for size in frames.shape[:2])
-    pixels = frames[
-        clip[:, None, None, None], step[:, None, None], crops[:, 0, None, :, None], crops[:, 1, None, None, :]
-    ]
+    rows, columns = crops[:, 0, None, :, None], crops[:, 1, None, None, :]
+    pixels = frames[clip[:, None, None, None], step[:, None, None], rows, columns]
     return (pixels / 255).permute(0, 1, 4, 2, 3)

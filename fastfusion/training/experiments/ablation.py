@@ -64,7 +64,7 @@ def ablate(
         for name, (subfolder, member), own in zip(changes, members.items(), accuracies, strict=True):
             rows.append({"variant": name, "folder": subfolder, **plans[name].cost, **member[split]})
             if name != BASELINE:
-                rows[-1]["difference"] = difference(own, accuracies[0], len(clips))._asdict()
+                rows[-1]["difference"] = difference(own, accuracies[0], len(clips))
         synthetic = any(member["synthetic"] for member in members.values())
         results = {"series": "variants", "split": split, "seeds": seeds, "synthetic": synthetic, "table": rows}
         world.on_leader(lambda: files.write_json(folder / METRICS, results))

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from scipy.special import stdtrit  # scipy.stats would slow the start of every run
 
@@ -21,17 +21,12 @@ def mean_and_deviation(scores: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return summary
 
 
-class Difference(NamedTuple):
-    mean: float
-    margin: float | None  # half of the confidence interval; one seed gives none
-
-
-def difference(values: Sequence[float], baseline: Sequence[float], clips: int) -> Difference:
-    """Between the mean accuracies of two sets of seeds, with Welch's interval."""
+def difference(values: Sequence[float], baseline: Sequence[float], clips: int) -> dict[str, Any]:
+    """Between the mean accuracies of two sets of seeds, with half of Welch's interval, if there are several."""
     mean = statistics.fmean(values) - statistics.fmean(baseline)
     if min(len(values), len(baseline)) < 2:
-        return Difference(mean, None)
+        return {"mean": mean, "margin": None}
     # An accuracy moves in steps of one clip, so a few seeds can agree exactly by chance.
     errors = [max(statistics.variance(side), clips**-2 / 4) / len(side) for side in (values, baseline)]
     freedom = sum(errors) ** 2 / sum(e**2 / (len(side) - 1) for e, side in zip(errors, (values, baseline), strict=True))
-    return Difference(mean, float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(sum(errors)))
+    return {"mean": mean, "margin": float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(sum(errors))}

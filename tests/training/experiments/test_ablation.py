@@ -123,14 +123,14 @@ def test_flops_include_the_lstm(clips):
 
 def test_a_difference_has_welchs_interval():
     first, second = [0.91, 0.95, 0.92], [0.80, 0.83, 0.90, 0.85]
-    mean, margin = difference(first, second, clips=1000)
+    mean, margin = difference(first, second, clips=1000).values()
     interval = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
     np.testing.assert_allclose([mean - margin, mean + margin], interval)
 
 
 @pytest.mark.parametrize(("accuracy", "verdict"), [(0.91, "no"), (0.95, "better"), (0.85, "worse")])
 def test_seeds_that_agree_do_not_make_one_clip_a_finding(accuracy, verdict):
-    change = difference([accuracy] * 3, [0.90] * 3, clips=100)._asdict()
+    change = difference([accuracy] * 3, [0.90] * 3, clips=100)
     row = {"variant": "x", "parameters": 1, "flops": 1, "top1": accuracy, "difference": change}
     lines = list(table_lines({"table": [row], "split": "test", "seeds": 3, "synthetic": False}))
     assert lines[2].split("|")[-2].strip() == verdict
