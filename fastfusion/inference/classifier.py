@@ -1,6 +1,8 @@
 """The one path from clips to logits, which validation, `evaluate`, `predict` and the report all take."""
 
+import weakref
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,7 +22,7 @@ class Classifier:
 
     def __init__(self, task: Task, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self.task, self.model, self.device, self.dtype = task, model, device, dtype
-        self.graphed = Graphed(self._forward, device)
+        self.graphed = Graphed(partial(Classifier._forward, weakref.proxy(self)), device)
 
     @staticmethod
     def of_run(run: Run, device: torch.device, dtype: torch.dtype) -> "Classifier":

@@ -1,8 +1,11 @@
 """Replays a function of tensors from CUDA graphs."""
 
+import gc
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +27,9 @@ class Graphed:
     The first calls with given shapes run eagerly. They are real calls and no rehearsal, so a training step needs no
     weights restored afterwards. A graph freezes every Python value that the function reads: whatever changes between
     calls, such as a learning rate, must live in a tensor. On a CPU, or with `enabled=False`, every call is eager.
+
+    An object that keeps a `Graphed` of its own method should bind that to a `weakref.proxy` of itself. Otherwise the
+    graphs and their memory outlive it, until a garbage collection.
 
     Inputs may be on any device. Nothing here waits for the GPU, except meeting a new shape.
     """
@@ -78,9 +84,22 @@ class Graphed:
     def _capture(self, inputs: dict[str, Tensor]) -> _Capture:
         graph = torch.cuda.CUDAGraph()
         inputs = {name: tensor.clone() for name, tensor in inputs.items()}
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+        with capturing(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
             output = self.function(dict(inputs))
         return _Capture(graph, inputs, output.detach())
+
+
+@contextmanager
+def capturing(graph: torch.cuda.CUDAGraph, **options: Any) -> Iterator[None]:
+    """`torch.cuda.graph` without garbage collections: one that frees an old graph would invalidate the capture."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.cuda.graph(graph, **options):
+            yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def to_device(tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from fastfusion.runtime.graphs import capturing
+
 Work = Callable[[], object]
 Clock = Callable[[Mapping[str, Work]], dict[str, list[float]]]
 """Gives several times for each piece of work."""
@@ -16,7 +18,7 @@ def capture(work: Work) -> Work:
     with torch.cuda.stream(stream):
         work()
         work()
-    with torch.cuda.graph(graph, stream=stream):
+    with capturing(graph, stream=stream):
         work()
 
     def replay(inputs_kept_alive: Work = work) -> None:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import warnings
+import weakref
 from collections.abc import Mapping
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from fastfusion.profiling import annotate
 from fastfusion.recipes.optimizer import build_optimizer
 from fastfusion.runtime.distributed import World
-from fastfusion.runtime.graphs import Graphed
+from fastfusion.runtime.graphs import Graphed, to_device
 from fastfusion.runtime.hardware import arithmetic
 from fastfusion.tasks.base import Feed, Inputs, Task
 
@@ -36,8 +37,9 @@ class Learner:
             self._forward = nn.parallel.DistributedDataParallel(model)
             # A 1×1 convolution's gradient differs only in the strides of axes of length 1, which costs nothing.
             warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+        step = functools.partial(Learner._step, weakref.proxy(self))
         # Processes meet new batch shapes at different steps, so they could not capture their collectives together.
-        self.graphed = Graphed(self._step, device, enabled=recipe.cuda_graph and not world.distributed)
+        self.graphed = Graphed(step, device, enabled=recipe.cuda_graph and not world.distributed)
 
     @property
     def result(self) -> nn.Module:
@@ -52,6 +54,13 @@ class Learner:
             # A short memory at first, so that the random initial weights do not linger.
             self._average_share.fill_(max(1 - self.task.recipe.weight_average, 9 / (10 + number)))
         return self.graphed({**fetched, _LABELS: labels})
+
+    def rehearse(self, fetched: Inputs, labels: Tensor) -> None:
+        """A step's forward and backward passes, on a copy of the model and in this process alone. Nothing changes."""
+        device = self.world.device
+        model = copy.deepcopy(self.model).to(device).train()  # `to` joins an LSTM's weights again
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            self._loss(model, to_device(fetched, device), labels.to(device))[0].backward()
 
     def state(self) -> dict[str, Tensor]:
         tensors = _prefixed("model.", self.model.state_dict())
@@ -81,12 +90,15 @@ class Learner:
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _step(self, fetched: Inputs) -> Tensor:
-        labels = fetched.pop(_LABELS)
+    def _loss(self, model: nn.Module, fetched: Inputs, labels: Tensor) -> tuple[Tensor, Tensor]:
         with annotate("sample"):
             inputs = self.feed.assemble(fetched)
         with annotate("forward"), arithmetic(self.world.device, self.dtype):
-            loss, logits = self.task.loss(self._forward, inputs, labels, self._criterion)
+            return self.task.loss(model, inputs, labels, self._criterion)
+
+    def _step(self, fetched: Inputs) -> Tensor:
+        labels = fetched.pop(_LABELS)
+        loss, logits = self._loss(self._forward, fetched, labels)
         with annotate("backward"):
             self._scaler.scale(loss).backward()
         with annotate("optimizer"), torch.no_grad():
