@@ -18,6 +18,7 @@ from fastfusion.kernels.attention.tiles import LOG2_E, Job, load, query_rows, ro
 from fastfusion.kernels.runtime.launch import ceil_div, gpu, launch
 
 LEAST_LENGTH = 1024
+OWN_GAP = 61 * 64  # elements between two samples of q; see `_for_backward`
 
 
 def serves(call: Call, q: Tensor) -> bool:
@@ -67,8 +68,23 @@ def _from_cudnn(call: Call, x: Tensor) -> Operand:
     return call.operand(x if call.layout == "bht" else x.transpose(1, 2))
 
 
-def _inputs(call: Call, q: Operand, k: Operand, v: Operand) -> list[Tensor]:
-    return [_for_cudnn(call, x) for x in (turned(call, q, queries=True), turned(call, k, queries=False), v)]
+def _for_backward(call: Call, dout: Operand, q: Operand, out: Operand) -> tuple[Tensor, Tensor, Tensor]:
+    """These three for cuDNN, with q turned.
+
+    torch 2.11 finds a plan by the strides of q, k and v, and reads out and dout with those of the call that made the
+    plan, which may be anybody's. So q gets strides that only we use, and they say what those of the other two are.
+    """
+    out_tensor = _for_cudnn(call, out)
+    _, heads, length, size = shape = out_tensor.shape
+    within = (size, heads * size, 1) if out_tensor.stride(1) < out_tensor.stride(2) else (length * size, size, 1)
+    strides = (heads * length * size, *within)
+    own_q = out_tensor.new_empty_strided(shape, (strides[0] + OWN_GAP, *within))
+    turn_into(call, q, _from_cudnn(call, own_q), 1, queries=True)
+    dout_tensor, out_tensor = (
+        x if x.stride() == strides else x.new_empty_strided(shape, strides).copy_(x)
+        for x in (_for_cudnn(call, dout), out_tensor)
+    )
+    return dout_tensor, own_q, out_tensor
 
 
 def _scale(job: Job) -> float:
@@ -82,8 +98,9 @@ def _grid(call: Call) -> tuple[int]:
 
 def forward(call: Call, lse: Tensor, q: Operand, k: Operand, v: Operand, out: Operand) -> None:
     job = call.job
+    inputs = (_for_cudnn(call, x) for x in (turned(call, q, queries=True), turned(call, k, queries=False), v))
     plain, plain_lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-        *_inputs(call, q, k, v), None, True, 0.0, job.CAUSAL.value, False, scale=_scale(job)
+        *inputs, None, True, 0.0, job.CAUSAL.value, False, scale=_scale(job)
     )
     launch(admit_beta, _grid(call), lse, job, plain_lse.contiguous(), _from_cudnn(call, plain), out, BLOCK=ROWS_AT_ONCE)
 
@@ -95,10 +112,13 @@ def backward(call: Call, lse: Tensor, dbeta: Tensor | None, *operands: Operand) 
     job = call.job
     q, k, v, out, dout, *gradients = operands
     no_dropout = lse.new_empty((), dtype=torch.int64)
+    own_dout, own_q, own_out = _for_backward(call, dout, q, out)
     results = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
-        _for_cudnn(call, dout),
-        *_inputs(call, q, k, v),
-        _for_cudnn(call, out),
+        own_dout,
+        own_q,
+        _for_cudnn(call, turned(call, k, queries=False)),
+        _for_cudnn(call, v),
+        own_out,
         (lse * _scale(job)).unsqueeze(-1),
         no_dropout,
         no_dropout,

@@ -1,11 +1,15 @@
 """What the attention launchers ask of the compiler, of the allocator and of cuDNN."""
 
+from itertools import product
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastfusion import ops
 from fastfusion.kernels.attention import cudnn, launchers, settings, streamed
 from fastfusion.kernels.runtime.launch import assumed_gpu, launches
 from fastfusion.verify import Case, check
@@ -42,16 +46,22 @@ def test_buffers_grow_linearly_with_length():
     assert allocated(32768) == 32 * allocated(1024)
 
 
-@pytest.mark.parametrize("rope", [True, False])
-def test_the_passes_around_cudnn(rope, device, monkeypatch):
-    """Ordinary attention in plain PyTorch stands in for cuDNN's, so that this needs no Hopper GPU."""
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Ordinary attention in plain PyTorch in place of cuDNN's, so that the tests need no Hopper GPU.
+
+    Like torch 2.11, it reads out and dout with the strides that they had when it first met those of q, k and v.
+    """
+    plans = {}
 
     def attention(q, k, v, *_, scale):
         scores = scale * q.float() @ k.float().mT
         return (scores.softmax(-1) @ v.float()).to(q.dtype), scores.logsumexp(-1, keepdim=True)
 
-    def gradients(*arguments, scale):
-        dout, q, k, v, out, lse = (x.float() for x in arguments[:6])
+    def gradients(dout, q, k, v, out, lse, *_, scale):
+        planned = plans.setdefault((q.shape, q.stride(), k.stride(), v.stride()), (dout.stride(), out.stride()))
+        dout, out = (x.as_strided(x.shape, strides) for x, strides in zip((dout, out), planned, strict=True))
+        dout, q, k, v, out = (x.float() for x in (dout, q, k, v, out))
         p = (scale * q @ k.mT - lse).exp()
         ds = scale * p * (dout @ v.mT - (dout * out).sum(-1, keepdim=True))
         return (ds @ k).half(), (ds.mT @ q).half(), (p.mT @ dout).half()
@@ -59,8 +69,53 @@ def test_the_passes_around_cudnn(rope, device, monkeypatch):
     monkeypatch.setattr(cudnn, "serves", lambda *_: True)
     monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_cudnn_attention", attention)
     monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_cudnn_attention_backward", gradients)
+    return gradients
+
+
+@pytest.mark.parametrize("rope", [True, False])
+def test_the_passes_around_cudnn(rope, device, stand_in):
     case = Case("beta_attention_packed", "", lambda: {"qkv": torch.randn(1, 37, 3, 2, 16), "beta": 9.0, "rope": rope})
     before = launches["admit_beta"]
     verdict = check(case, torch.float16, device)
     assert verdict.passed, verdict.worst
     assert launches["admit_beta"] == before + 1
+
+
+def tokens_first(x):
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def assert_right_in_every_layout(shape, rope, device):
+    before = launches["admit_beta"]
+    for of_q, of_dout in product((torch.clone, tokens_first), repeat=2):
+
+        def draw(of_q=of_q):
+            return {"q": of_q(torch.randn(shape)), "k": torch.randn(shape), "v": torch.randn(shape), "rope": rope}
+
+        def attend(of_dout=of_dout, **arguments):
+            out = ops.beta_attention(**arguments)
+            out.register_hook(lambda dout: of_dout(dout.contiguous()))
+            return out
+
+        verdict = check(Case("beta_attention", "", draw, fusion=attend), torch.float16, device)
+        assert verdict.passed, verdict.worst
+    assert launches["admit_beta"] == before + 4
+
+
+@pytest.mark.parametrize("rope", [True, False])
+def test_no_earlier_call_leaves_cudnn_a_plan_for_other_strides(rope, device, stand_in):
+    x = torch.zeros(2, 2, 5, 16, dtype=torch.float16, device=device)
+    for q in (x, tokens_first(x)):  # somebody else's calls
+        stand_in(x.permute(1, 0, 2, 3), q, x, x, q, x[..., :1], scale=1.0)
+    assert_right_in_every_layout(x.shape, rope, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rope", [True, False])
+def test_cudnn_itself_is_right_in_every_layout_after_torchs_own_calls(rope, device):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper takes cuDNN")
+    x = torch.randn(2, 2, 1024, 64, dtype=torch.float16, device=device, requires_grad=True)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        F.scaled_dot_product_attention(x, x, x).backward(torch.randn_like(x).permute(1, 0, 2, 3))
+    assert_right_in_every_layout(x.shape, rope, device)
