@@ -73,6 +73,9 @@ class NinjaBuild(build_ext):
             raise CompileError(f"the extension did not compile{advice}")
 
 
+if sys.platform == "win32":
+    sys.exit("fastfusion builds on Linux and macOS, with GCC or Clang. On Windows, install it inside WSL 2.")
+
 setup(
     ext_modules=[Extension("fastfusion.data._native", [f"csrc/{name}" for name in SOURCES])],
     cmdclass={"build_ext": NinjaBuild},
