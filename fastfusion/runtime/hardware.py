@@ -1,7 +1,7 @@
 """Chooses the device and the arithmetic."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, get_args
 
 import torch
@@ -40,17 +40,20 @@ def describe(device: torch.device, dtype: torch.dtype) -> str:
     return f"{name} in {str(dtype).removeprefix('torch.')}"
 
 
-@contextmanager
-def arithmetic(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+def arithmetic(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """Runs a forward pass in `dtype`."""
     if dtype != torch.float32:
         # Cached casts of the weights would outlive a graph capture.
-        with torch.autocast(device.type, dtype, cache_enabled=False):
-            yield
-        return
+        return torch.autocast(device.type, dtype, cache_enabled=False)
     # TF32 kernels differ by batch size in the third digit, which would tie a clip's result to its batch.
-    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
-    rounding = [backend for backend in backends if device.type == "cuda" and backend.fp32_precision == "tf32"]
+    cudnn: Any = torch.backends.cudnn
+    return without_tf32(cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul) if device.type == "cuda" else nullcontext()
+
+
+@contextmanager
+def without_tf32(*backends: Any) -> Iterator[None]:
+    """For some of `torch.backends`. Unlike `cudnn.flags`, it works whichever of torch's two ways has set them."""
+    rounding = [backend for backend in backends if backend.fp32_precision == "tf32"]
     for backend in rounding:
         backend.fp32_precision = "ieee"
     try:

@@ -11,6 +11,7 @@ from math import isfinite
 import torch
 from torch import Tensor
 
+from fastfusion.runtime.hardware import without_tf32
 from fastfusion.verify.calls import Arguments, as_tuple, differentiate, draw_arguments, incoming_gradient, literal
 from fastfusion.verify.case import Case
 
@@ -41,6 +42,9 @@ class Error:
     @property
     def passed(self) -> bool:
         return self.fused <= self.allowed  # false for NaN
+
+    def __str__(self) -> str:
+        return f"{self.tensor} is off by {self.fused:.1e}, and may be by {self.allowed:.1e}"
 
 
 def beside_float64(
@@ -83,7 +87,7 @@ def plain_losses(
     for computed in (dtype, torch.float32):
         arguments = draw_arguments(case, dtype, device, computed, rounding)
         wide = draw_arguments(case, dtype, device, torch.float64, rounding)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 would make the rule lenient
+        with without_tf32(torch.backends.cudnn.conv):  # type: ignore[attr-defined]  # it would make the rule lenient
             pairs = beside_float64(case, literal(case)(**arguments), arguments, wide, incoming)
         lost = {name: _error(name, *pair, dtype).fused for name, pair in pairs.items()}
         if all(map(isfinite, lost.values())):
