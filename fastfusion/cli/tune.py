@@ -35,11 +35,13 @@ def tune(
 
     from fastfusion import tuning
     from fastfusion.runtime.hardware import choose_device
+    from fastfusion.tuning.search import require_kernels
     from fastfusion.tuning.workloads import workload
 
     device = choose_device()
     steps = [workload(text, getattr(torch, precision), device) for text in workloads]
     if device.type != "cuda":
         raise InputError("tuning times the kernels on a GPU, and there is none")
+    require_kernels(device)
     tuning.tune(lambda: [step() for step in steps], out, report=_report)
     say(f"To use the table: export FASTFUSION_TUNING={shlex.quote(str(out.absolute()))}")

@@ -10,15 +10,15 @@ from statistics import median, quantiles
 
 import torch
 
+from fastfusion import backend
 from fastfusion.errors import InputError
 from fastfusion.files import write_json
 from fastfusion.kernels.runtime.launch import Gpu, gpu
 from fastfusion.kernels.runtime.tuned import Offer, trying
 from fastfusion.kernels.runtime.tuned_table import FORMAT_VERSION, Changes, platform, read_table
 from fastfusion.tuning.clock import Clock, graph_clock
-from fastfusion.verify.calls import as_tuple, draw_arguments, fused
+from fastfusion.verify.calls import as_tuple, cause, draw_arguments, fused
 from fastfusion.verify.observed import Call, calls_of
-from fastfusion.verify.rule import Error, assess
 
 LEAST_GAIN = 1.01
 CHECKED_SAMPLES = 2  # the batch size is no part of a compiled kernel, and float64 takes far more memory
@@ -51,16 +51,13 @@ class _Search:
 
     def __init__(self, call: Call, settled: Changes, clock: Clock) -> None:
         self.call, self.settled, self.clock = call, settled, clock
-        self.whole, self.checked, self.outcome = call.case(), call.case(CHECKED_SAMPLES), Outcome(call.name)
-
-    def run_checked(self) -> list[Error]:
-        arguments = draw_arguments(self.checked, self.call.dtype, self.call.device)
-        return assess(self.checked, self.call.dtype, fused(self.checked)(**arguments), arguments)
+        self.outcome = Outcome(call.name)
 
     @cached_property
     def step(self) -> Callable[[Changes], None]:
         """Forward and backward on the whole batch, under some changes."""
-        operator, drawn = fused(self.whole), draw_arguments(self.whole, self.call.dtype, self.call.device)
+        case = self.call.case()
+        operator, drawn = fused(case), draw_arguments(case, self.call.dtype, self.call.device)
         with torch.no_grad(), trying({}):
             incoming = [torch.randn_like(output) for output in as_tuple(operator(**drawn))]
 
@@ -81,13 +78,6 @@ class _Search:
         before, after = (quantiles(samples, n=4) for samples in self.times(old, new))
         return after[2] < before[0] and before[1] >= LEAST_GAIN * after[1]
 
-    def fault(self, changes: Changes) -> str | None:
-        """Why a call cannot have these changes."""
-        with trying(changes), _fresh_buffers_hold_nan():
-            errors = self.run_checked()
-        faults = (f"{e.tensor} is off by {e.fused:.1e}, and may be by {e.allowed:.1e}" for e in errors if not e.passed)
-        return next(faults, None)
-
     def accepts(self, what: str, new: Changes, old: Changes | None = None) -> bool:
         """Whether `new` beats `old`, if there is one, twice running, and then passes the accuracy rule."""
         from triton import TritonError
@@ -95,11 +85,12 @@ class _Search:
         try:
             if old is not None and not (self.is_faster(old, new) and self.is_faster(old, new)):
                 return False
-            fault = self.fault(new)
+            with trying(new), _fresh_buffers_hold_nan():
+                fault = self.call.mismatch(CHECKED_SAMPLES)
         except torch.AcceleratorError:  # nothing more can run in this process
             raise
         except (TritonError, RuntimeError) as error:  # it does not compile, or needs more memory than there is
-            fault = str(error).strip().rpartition("\n")[2] or type(error).__name__
+            fault = cause(error)
         if fault:
             self.outcome.refused.append(f"{what}: {fault}")
         return not fault
@@ -121,7 +112,7 @@ class _Search:
         """Nothing if earlier calls have settled all of this one's sites, in a way that is right for it too."""
         with trying({}) as trial:
             try:
-                self.run_checked()
+                self.call.mismatch(CHECKED_SAMPLES)
             except RuntimeError as error:  # past the kernels' limits, where the step itself took plain PyTorch
                 self.outcome.refused.append(f"the call: {error}")
                 return self.outcome
@@ -135,6 +126,11 @@ class _Search:
             before, after = map(median, self.times({}, self.settled))
             self.outcome.speedup = before / after
         return self.outcome if offers or self.outcome.refused else None
+
+
+def require_kernels(device: torch.device) -> None:
+    if reason := backend._obstacle(torch.empty(0, device=device)):
+        raise InputError(f"there is nothing to tune: {reason}")
 
 
 def _is_tunable(call: Call, clock: Clock) -> bool:
@@ -165,6 +161,8 @@ def tune(
         calls = [call for call in calls_of(step) if _is_tunable(call, clock)]
     if not calls:
         raise InputError("there is nothing to tune: the step calls no fastfusion operator on a GPU")
+    for place in {call.device for call in calls}:
+        require_kernels(place)
     settled: dict[Gpu, Changes] = {}
     outcomes = []
     for call in calls:

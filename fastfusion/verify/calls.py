@@ -74,3 +74,9 @@ def differentiate(
     gradients = torch.autograd.grad(live, list(inputs.values()), [incoming(y) for y in live], materialize_grads=True)
     results |= {f"d{name}": gradient for name, gradient in zip(inputs, gradients, strict=True)}
     return results | {name: x for name, x in numbers.items() if name not in inputs}
+
+
+def cause(error: Exception) -> str:
+    """In one line, why a call failed. CUDA's errors begin with the reason, and Triton's end with it."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[0 if isinstance(error, torch.AcceleratorError) else -1]

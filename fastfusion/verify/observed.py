@@ -2,18 +2,20 @@
 
 import inspect
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
 from fastfusion.ops._dispatch import Fusion, Operator, observing
-from fastfusion.verify.calls import as_tuple
+from fastfusion.verify.calls import as_tuple, draw_arguments, fused
 from fastfusion.verify.case import Case
+from fastfusion.verify.rule import assess
 
 # Arguments, by name.
 _ACTIVATIONS = ("x", "q", "k", "v", "qk", "qkv", "map", "residual")
@@ -28,7 +30,7 @@ class Call:
 
     def __init__(self, operator: Operator, backend: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         self.operator, self.backend = operator, backend
-        self.dtype, self.device = arguments[0].dtype, arguments[0].device
+        self.shape, self.dtype, self.device = arguments[0].shape, arguments[0].dtype, arguments[0].device
         positional = dict(zip(inspect.signature(operator.reference).parameters, arguments, strict=False))
         leaves, self._structure = tree_flatten_with_path((positional, options))
         named = {".".join(re.findall(r"\w+", keystr(path[1:]))): value for path, value in leaves}
@@ -39,24 +41,33 @@ class Call:
 
     @property
     def name(self) -> str:
-        shape = "×".join(map(str, next(iter(self.layouts.values())).shape))
-        return f"{self.operator.name} {shape} in {str(self.dtype).removeprefix('torch.')}"
+        return f"{self.operator.name} {'×'.join(map(str, self.shape))} in {str(self.dtype).removeprefix('torch.')}"
 
     @property
-    def signature(self) -> Hashable:
-        """Calls that share it launch the same kernels."""
-        return self.name, repr(self.arguments | self.layouts), repr(sorted(self.incoming.items()))
+    def sample_size(self) -> int:
+        """Elements of the first argument for each sample."""
+        return self._cut(*next(iter(self.arguments.items())), 1).numel()
 
-    def case(self, samples: int | None = None) -> Case:
-        """The call on its first samples, with noise for values: zeros or fresh weights would hide a wrong kernel."""
-        samples = None if self.operator.name in _NEVER_CUT else samples
+    def _cut(self, name: str, x: Tensor, samples: int | None) -> Tensor:
+        if name not in _BATCHED or self.operator.name in _NEVER_CUT:
+            return x
+        return x[:, :samples] if (self.operator.name, name) == ("stacked_axis_attention", "qkv") else x[:samples]
+
+    def signature(self, samples: int) -> str:
+        """All that `case` depends on, but the values."""
+        sizes = {name: self._cut(name, self.arguments[name], samples).shape for name in self.layouts}
+        return repr((self.operator.name, self.arguments | sizes, self.layouts, sorted(self.incoming.items())))
+
+    def case(self, samples: int | None = None, seed: int = 0, *, as_observed: bool = False) -> Case:
+        """The call on its first samples, with noise for values: zeros or fresh weights would hide a wrong kernel.
+
+        It has every gradient, or `as_observed` only those that it had.
+        """
 
         def draw(name: str, value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
-            if name in _BATCHED:
-                stacked = self.operator.name == "stacked_axis_attention" and name == "qkv"
-                value = value[:, :samples] if stacked else value[:samples]
+            value = self._cut(name, value, samples)
             if value.is_meta:
                 noisy = torch.randn_like(value, dtype=torch.float32, device="cpu")
             elif value.is_floating_point():  # β and variances stay positive
@@ -66,39 +77,47 @@ class Call:
             return torch.nn.Parameter(noisy) if value.dtype == torch.float32 else noisy
 
         def drawn() -> dict[str, Any]:
+            torch.default_generator.manual_seed(seed)  # `draw_arguments` restores it
             return {name: draw(name, value) for name, value in self.arguments.items()}
 
-        return Case(self.operator.name, "", drawn, buffers=_BUFFERS, fusion=self._repeat)
+        return Case(self.operator.name, "", drawn, buffers=_BUFFERS, fusion=partial(self._repeat, as_observed))
 
-    def _repeat(self, **values: Any) -> tuple[Tensor, ...]:
+    def mismatch(self, samples: int, seed: int = 0, *, as_observed: bool = False) -> str | None:
+        """The first output or gradient of `case` that the kernels get wrong, if there is one."""
+        case = self.case(samples, seed, as_observed=as_observed)
+        arguments = draw_arguments(case, self.dtype, self.device)
+        with np.errstate(over="ignore"):  # the interpreter's NumPy warns as a sigmoid saturates
+            errors = assess(case, self.dtype, fused(case)(**arguments), arguments)
+        return next((str(error) for error in errors if not error.passed), None)
+
+    def _repeat(self, as_observed: bool, /, **values: Any) -> tuple[Tensor, ...]:
         """The call on other values, with its own strides in both directions, since kernels are compiled for them."""
         for name, layout in self.layouts.items():
             if name not in _BUFFERS:
-                values[name] = layout.apply(
-                    values[name] if layout.learns or not self.incoming else values[name].detach()
-                )
+                frozen = as_observed and not (layout.learns and self.incoming)
+                values[name] = layout.apply(values[name].detach() if frozen else values[name])
         positional, options = tree_unflatten([values[name] for name in self.arguments], self._structure)
         outputs = as_tuple(self.operator(*positional.values(), **options))
-        used = {index: y.view_as(y) for index, y in enumerate(outputs) if index in self.incoming or not self.incoming}
-        for index, y in used.items():
-            if self.incoming and y.requires_grad:
-                y.register_hook(partial(self._gradient, index))
-        return tuple(used.values())
+        return tuple(self._with_gradient(index, y) for index, y in enumerate(outputs)) if as_observed else outputs
 
-    def _gradient(self, index: int, noise: Tensor) -> Tensor:
-        return self.incoming[index].apply(noise * (-0.5) ** index)  # aliases get different gradients
+    def _with_gradient(self, index: int, y: Tensor) -> Tensor:
+        if (layout := self.incoming.get(index)) is None or not y.requires_grad:
+            return y.detach()
+        # Aliases get different gradients. Expanding one would undo the zeros that the rule puts in it.
+        y, factor = y.view_as(y), (-0.5) ** index
+        y.register_hook(lambda noise: noise * factor if 0 in layout.strides else layout.apply(noise * factor))
+        return y
 
 
 @dataclass(frozen=True)
 class _Layout:
-    shape: tuple[int, ...]
     strides: tuple[int, ...]
-    dtype: torch.dtype
+    dtype: torch.dtype  # for the signature
     learns: bool
 
     @staticmethod
     def of(x: Tensor) -> "_Layout":
-        return _Layout(tuple(x.shape), x.stride(), x.dtype, x.requires_grad)
+        return _Layout(x.stride(), x.dtype, x.requires_grad)
 
     def apply(self, x: Tensor) -> Tensor:
         """x, which may have fewer samples, with these strides. Along an expanded axis its first value is repeated."""
@@ -126,7 +145,7 @@ def calls_of(step: Callable[[], object], calls: list[Call] | None = None) -> lis
             call.incoming[index] = _Layout.of(gradient)
 
     def note(operator: Operator, backend: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        if isinstance(operator, Fusion) and operator.check(*arguments, **options):  # only its parts can run fused
+        if isinstance(operator, Fusion) and backend == "reference":  # its parts come here in turn
             return operator.reference(*arguments, **options)
         calls.append(call := Call(operator, backend, arguments, options))
         with observing(None):

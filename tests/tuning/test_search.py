@@ -7,13 +7,14 @@ import pytest
 import torch
 from triton.runtime.errors import OutOfResources
 
-from fastfusion import models, nn, tuning, use_backend
+from fastfusion import backend, models, nn, tuning, use_backend
 from fastfusion.cli import main
 from fastfusion.errors import InputError
 from fastfusion.kernels.attention import streamed
 from fastfusion.kernels.runtime import tuned
 from fastfusion.kernels.runtime.launch import launches
 from fastfusion.ops import beta_attention
+from fastfusion.runtime import hardware
 from fastfusion.tuning.workloads import WORKLOADS, workload
 from fastfusion.verify import check
 from fastfusion.verify.calls import differentiate, draw_arguments, fused
@@ -156,7 +157,8 @@ def test_the_models_calls_are_found_with_their_fusions(device):
     maformer = models.MAFormer(2, "coco17", widths=(8,), groups=2, heads=1).to(device)
     encoder = nn.FTMT(dim=16, heads=1, layers=1, steps=2).to(device)
     x, tokens = torch.zeros(3, 3, 6, 17, 1, device=device), torch.zeros(3, 2, 2, 16, device=device)
-    names = [call.name.split()[0] for call in calls_of(lambda: (maformer(x), encoder(tokens)))]
+    with use_backend("fused"):
+        names = [call.operator.name for call in calls_of(lambda: (maformer(x), encoder(tokens)))]
     assert [name for name in names if name in TUNED] == TUNED
     assert not {"csa", "pooled_attention_packed", "axis_attention_packed"} & set(names)
 
@@ -176,7 +178,8 @@ def test_the_choices_are_right_and_change_no_saved_buffer(name, extreme, device)
         nn.FTMT(dim=16, heads=1, layers=1, steps=2).to(device),
     )
     x = torch.zeros(2, 2, 5, 8, device=device).permute(0, 3, 1, 2)
-    calls = calls_of(lambda: (block(x), encoder(torch.zeros(2, 2, 2, 16, device=device))))
+    with use_backend("fused"):
+        calls = calls_of(lambda: (block(x), encoder(torch.zeros(2, 2, 2, 16, device=device))))
     (case,) = (call.case(1) for call in calls if call.operator.name == name)
     with tuned.trying({}) as trial:
         shipped, *call = saved_shapes()
@@ -213,6 +216,18 @@ def test_the_command_names_a_bad_workload(text, cause, capsys):
         main(["tune", text])
     assert cause in capsys.readouterr().err
     assert launches.total() == before
+
+
+def test_a_gpu_that_the_kernels_do_not_serve_is_refused(attend, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(backend, "_obstacle", lambda x: "the kernels need another GPU")
+    with use_backend("reference"), pytest.raises(InputError, match="need another GPU"):
+        tuning.tune(attend, tmp_path / "table.json", clock=None)
+    monkeypatch.setattr(hardware, "choose_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
+    with pytest.raises(SystemExit, match="2"):
+        main(["tune", "csa:1x16x2x2", "--out", str(tmp_path / "table.json")])
+    assert capsys.readouterr().err == "error: there is nothing to tune: the kernels need another GPU\n"
+    assert not (tmp_path / "table.json").exists()
 
 
 def test_the_command(tmp_path, capsys, device):
