@@ -20,6 +20,8 @@ _has_triton = find_spec("triton") is not None
 _capable: set[int] = set()
 _warned: set[tuple[str, str]] = set()
 disabled: tuple[str, ...] = ()
+kernel_fault: str | None = None
+"""What the kernels were seen to get wrong. From then on, "auto" leaves them alone."""
 
 
 def current_backend() -> str:
@@ -82,10 +84,14 @@ def _obstacle(x: "Tensor") -> str | None:
     return "Triton's interpreter computes bfloat16 wrongly" if x.dtype == torch.bfloat16 else None
 
 
+def _on_gpu(x: "Tensor") -> bool:
+    return x.is_cuda
+
+
 def takes_kernels(x: "Tensor") -> bool:
     """Whether a call on x that is within the kernels' limits takes them."""
     backend = current_backend()
-    return (backend == "fused" or (backend == "auto" and x.is_cuda)) and _obstacle(x) is None
+    return (backend == "fused" or (backend == "auto" and _on_gpu(x) and not kernel_fault)) and _obstacle(x) is None
 
 
 def choose(operator: str, x: "Tensor", limit: str | None, has_cpu_form: bool) -> str:
@@ -93,7 +99,7 @@ def choose(operator: str, x: "Tensor", limit: str | None, has_cpu_form: bool) ->
     backend = current_backend()
     if backend == "reference":
         return backend
-    if backend == "auto" and not x.is_cuda:
+    if backend == "auto" and (kernel_fault or not _on_gpu(x)):
         return "cpu" if has_cpu_form and x.is_cpu else "reference"
     limit = _obstacle(x) or limit
     if limit is None:

@@ -34,6 +34,7 @@ from fastfusion.training.engine.checkpoint import Checkpoints
 from fastfusion.training.engine.learner import Learner
 from fastfusion.training.engine.loop import Loop
 from fastfusion.training.engine.monitor import Monitor
+from fastfusion.training.engine.rehearsal import check_kernels
 from fastfusion.training.finetuning import start_from
 
 # These may differ when a run resumes. The data may move, too: its fingerprint is compared instead.
@@ -53,6 +54,7 @@ def train_run(recipe: Recipe, folder: Path, world: World, monitor: Monitor, *, r
     notes = _notes(learner, dataset)
     for note in notes:
         monitor.say_once(note)
+    notes += check_kernels(learner, dataset, monitor)
 
     with ExitStack() as stack:
         world.on_leader(lambda: stack.enter_context(claimed(folder)))

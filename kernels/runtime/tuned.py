@@ -44,14 +44,16 @@ def rule(choose: Callable[..., Any]) -> Callable[..., Any]:
 _saved = lru_cache(maxsize=None)(changes_for)
 
 
+def changes_in_use(gpu: Gpu) -> Changes:
+    return _saved(Path(_path), gpu) if _path else {}
+
+
 def tuned(site: str, shipped: dict[str, Any], choices: Choices, gpu: Gpu) -> dict[str, Any]:
     """The setting for `site`, which names a kernel and the calls that the setting was checked for."""
     if _trial is not None:
         _trial.offers[site] = Offer(shipped, choices)
         return shipped | _trial.changes.get(site, {})
-    if not _path:
-        return shipped
-    changes = _saved(Path(_path), gpu).get(site, {})
+    changes = changes_in_use(gpu).get(site, {})
     for field, value in changes.items():
         if value not in choices.get(field, ()):
             raise InputError(f"{_path}: damaged ({field!r} cannot be {value} for {site}); run `fastfusion tune` again")

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from fastfusion import training
+from fastfusion import backend, training
 from fastfusion.errors import InputError
+from fastfusion.training.engine import rehearsal
 from fastfusion.training.engine.learner import Learner
 from fastfusion.training.engine.signals import Interrupted
 from tests.tiny_runs import same_weights, train, train_ucfformer
@@ -55,6 +56,9 @@ def worker(clips, out):
         record[f"logits of {count}"] = training.evaluate(
             out / "unbroken", out / f"{count} clips", device="cpu"
         ).logits.tolist()
+    rehearsal._fault = lambda *_: "csa is wrong" if rank == 1 else None
+    record["notes"] = train(out / "wrong kernel", clips, "epochs=1")["notes"]
+    record["fault"] = backend.kernel_fault
     (out / f"{rank}.json").write_text(json.dumps(record))
     torch.distributed.destroy_process_group()
 
@@ -105,6 +109,12 @@ def test_evaluation_counts_each_clip_once(launched, count):
     assert len(alone) == count
     for record in records:
         np.testing.assert_allclose(record[f"logits of {count}"], alone, atol=1e-5)
+
+
+def test_a_wrong_kernel_in_one_process_takes_all_off_the_kernels(launched):
+    for record in launched[1]:
+        assert record["fault"] == "csa is wrong"
+        assert "csa is wrong" in record["notes"][-1]
 
 
 def test_the_metrics_are_those_of_the_saved_weights(launched):

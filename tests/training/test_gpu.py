@@ -97,6 +97,7 @@ def test_distributed_training_over_nccl_keeps_the_fused_path(clips, tmp_path, mo
         train(out, clips, *ON_GPU, "validation=0.3", "cuda_graph=false")
         return launches - before
 
+    launched_by_training(tmp_path / "first")  # only this one checks the kernels
     plain = launched_by_training(tmp_path / "plain")
     launch = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     for name, value in (launch | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}).items():

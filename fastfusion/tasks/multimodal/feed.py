@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import cast
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastfusion.backend import use_backend
 from fastfusion.data import Clips
 from fastfusion.data.sampling.frame_cache import BoundedCache
 from fastfusion.data.sampling.multimodal import MultimodalSampler
@@ -69,7 +71,9 @@ class FrozenFeatures:
         others = [modality for modality in self.sampler.modalities if modality != self.modality]
         device = self.sampler.device
         batch = self.sampler.assemble(to_device(self.sampler.fetch([clip], skip=others), device))
-        with torch.no_grad(), arithmetic(device, torch.float32):
+        # Stored features outlive the run, and its check of the kernels does not reach them.
+        plainly = use_backend("reference") if device.type == "cuda" else nullcontext()
+        with torch.no_grad(), arithmetic(device, torch.float32), plainly:
             return self.backbone(batch.inputs[self.modality]).cpu().numpy().tobytes()
 
 

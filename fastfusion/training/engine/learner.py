@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fastfusion.profiling import annotate
 from fastfusion.recipes.optimizer import build_optimizer
 from fastfusion.runtime.distributed import World
-from fastfusion.runtime.graphs import Graphed, to_device
+from fastfusion.runtime.graphs import Graphed
 from fastfusion.runtime.hardware import arithmetic
 from fastfusion.tasks.base import Feed, Inputs, Task
 
@@ -55,12 +55,12 @@ class Learner:
             self._average_share.fill_(max(1 - self.task.recipe.weight_average, 9 / (10 + number)))
         return self.graphed({**fetched, _LABELS: labels})
 
-    def rehearse(self, fetched: Inputs, labels: Tensor) -> None:
-        """A step's forward and backward passes, on a copy of the model and in this process alone. Nothing changes."""
-        device = self.world.device
-        model = copy.deepcopy(self.model).to(device).train()  # `to` joins an LSTM's weights again
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            self._loss(model, to_device(fetched, device), labels.to(device))[0].backward()
+    def loss(self, model: nn.Module, fetched: Inputs, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """A step's forward pass through `model`: the loss and the logits."""
+        with annotate("sample"):
+            inputs = self.feed.assemble(fetched)
+        with annotate("forward"), arithmetic(self.world.device, self.dtype):
+            return self.task.loss(model, inputs, labels, self._criterion)
 
     def state(self) -> dict[str, Tensor]:
         tensors = _prefixed("model.", self.model.state_dict())
@@ -90,15 +90,9 @@ class Learner:
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _loss(self, model: nn.Module, fetched: Inputs, labels: Tensor) -> tuple[Tensor, Tensor]:
-        with annotate("sample"):
-            inputs = self.feed.assemble(fetched)
-        with annotate("forward"), arithmetic(self.world.device, self.dtype):
-            return self.task.loss(model, inputs, labels, self._criterion)
-
     def _step(self, fetched: Inputs) -> Tensor:
         labels = fetched.pop(_LABELS)
-        loss, logits = self._loss(self._forward, fetched, labels)
+        loss, logits = self.loss(self._forward, fetched, labels)
         with annotate("backward"):
             self._scaler.scale(loss).backward()
         with annotate("optimizer"), torch.no_grad():
