@@ -2,11 +2,13 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import typer
 
 from fastfusion.cli import app
+from fastfusion.models.registry import MODELS
 from fastfusion.settings import flatten
 from fastfusion.training import load_recipe
 
@@ -16,6 +18,7 @@ RUNNABLE = [
     ROOT / "README.md",
     *sorted(ROOT.glob("docs/*former.md")),
     ROOT / "docs/multimodal.md",
+    ROOT / "docs/recipes.md",
     ROOT / "docs/sampling.md",
     *sorted(ROOT.glob("docs/operators/*.md")),
 ]
@@ -50,7 +53,8 @@ def recipe_keys():
 def test_examples_run(page):
     examples = re.findall(r"^```python\n(.*?)^```", read(page), re.S | re.M)
     assert examples
-    exec("\n".join(examples), {})
+    with mock.patch.dict(MODELS):  # an example registers a model
+        exec("\n".join(examples), {})
 
 
 def test_links_lead_somewhere():

@@ -34,8 +34,8 @@ def attention_map(
 ) -> Tensor:
     """alpha · Softmax-β(scale · Σ_segments rope(q)·rope(k)ᵀ) + prior: q, k [B,S,L,H,D] -> [B,H,L,L].
 
-    `alpha` is [H] and `prior` [H,L,L]. `beta` is a number at least 0, or a tensor [H] that gets a gradient. `scale`
-    defaults to 1/(S·√D). `activation` may put "tanh" or "relu" in Softmax-β's place. RoPE needs an even D.
+    `alpha` is [H] and `prior` [H,L,L]. `beta` is a number at least 0, or a tensor [H] that gets a gradient. `scale` is
+    positive, and 1/(S·√D) by default. `activation` may put "tanh" or "relu" in Softmax-β's place. RoPE needs an even D.
     """
     options = {"beta": beta, "rope": rope, "rope_base": rope_base, "scale": scale, "activation": activation}
     return _attention_map(autocast(q), autocast(k), alpha=alpha, prior=prior, **options)
