@@ -115,6 +115,7 @@ def test_the_rate_follows_the_optimiser_unless_it_is_given():
         ("maformer-ntu60-xsub", "optimizer.schedule=cosine optimizer.milestones=5", "optimizer.milestones"),
         ("maformer", "optimizer.nesterov=false", "optimizer.nesterov"),
         ("demo", "input.rotation=0 input.rotation_axes=y", "input.rotation_axes"),
+        ("demo", "input.frame_sampling=crop input.trim=0.1", "input.trim"),
         ("demo", "model.activation=tanh model.beta=2", "model.beta"),
         ("maformer", "model.feed_forward=conv model.groups=4", "model.groups"),
         ("maformer", "data.test_subjects=1 data.test_share=0.5", "data.test_share"),

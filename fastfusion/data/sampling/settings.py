@@ -40,6 +40,8 @@ class Sampling(Settings):
     def idle_keys(self) -> Iterator[Idle]:
         if not self.rotation:
             yield Idle("rotation_axes", "while rotation is 0", ("rotation",))
+        if self.frame_sampling != "bins":
+            yield Idle("trim", 'unless frame_sampling is "bins"', ("frame_sampling",))
 
 
 @dataclass(frozen=True)
