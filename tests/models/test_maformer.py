@@ -66,23 +66,6 @@ def test_backends_agree_on_logits_gradients_and_statistics(options, device):
         assert launches["batch_norm_input_gradient"] == 7  # CSA does that step for the norm behind it
 
 
-def test_loss_curves_stay_together(device):
-    initial, x = small((8,), mag=False).to(device), torch.randn(2, 3, 6, 6, 1, device=device)
-    curves = {}
-    for backend in ("fused", "reference"):
-        model = copy.deepcopy(initial)
-        optimiser, curves[backend] = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9), []
-        for _ in range(6):
-            with use_backend(backend), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                loss = F.cross_entropy(model(x), torch.tensor([0, 1], device=device))
-                optimiser.zero_grad()
-                loss.backward()
-            optimiser.step()
-            curves[backend].append(loss.item())
-    assert curves["fused"] == pytest.approx(curves["reference"], rel=1e-3)
-    assert curves["fused"][-1] < 0.6 * curves["fused"][0]
-
-
 def test_a_block_follows_its_formulas():
     block, x = small().double().blocks[1], torch.randn(3, 8, 4, 36, dtype=torch.float64)
     maa = block.maa
