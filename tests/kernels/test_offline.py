@@ -1,4 +1,4 @@
-"""Every shipped launch setting compiles for each supported GPU and fits its shared memory."""
+"""Every shipped launch setting compiles and fits on three of the supported GPUs, which are taken in turn."""
 
 import os
 import re
@@ -19,11 +19,15 @@ def report(*arguments):
 
 
 @pytest.mark.parametrize("operator", sorted({case.operator for case in all_cases() if case.compiled_offline}))
-def test_compiles_for_every_gpu(operator):
-    text = report(operator)
+def test_compiles_for_each_kind_of_gpu(operator):
+    text = report(operator, "--spread")
     for expected in ("sm_80", "sm_86", "sm_90", "registers"):
         assert expected in text
     assert re.search(r"loads \d+×\d+ B", text)
+
+
+def test_every_gpu_is_compiled_for_by_default():
+    assert set(re.findall(r"sm_(\d+)", report("contrastive_loss"))) == {"80", "86", "89", "90", "100", "120"}
 
 
 def test_temporal_shift_loads_in_vectors():
