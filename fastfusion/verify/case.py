@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+BFLOAT16, FLOAT32 = (torch.bfloat16,), (torch.float32,)  # for `Case.compiled_offline`
+
 
 @dataclass(frozen=True)
 class Case:

@@ -5,9 +5,7 @@ from typing import Any
 
 import torch
 
-from fastfusion.verify.case import Case
-
-HALF, SINGLE = (torch.bfloat16,), (torch.float32,)
+from fastfusion.verify.case import BFLOAT16, FLOAT32, Case
 
 
 def _draw(*shape: int, mean: float = 0.0, deviation: float = 1.0) -> dict[str, Any]:
@@ -35,14 +33,14 @@ _case = partial(Case, "align_modalities")
 
 CASES = [
     _case("small", lambda: {**_draw(2, 3, 4, 16), "mask": torch.rand(2, 3, 4) < 0.8}, batched=("x", "mask")),
-    _case("UCFFormer's grid", partial(_draw, 2, 3, 8, 512), compiled_offline=HALF),
+    _case("UCFFormer's grid", partial(_draw, 2, 3, 8, 512), compiled_offline=BFLOAT16),
     _case("one modality", partial(_draw, 2, 1, 3, 8)),
     _case("one step, 3 channels", partial(_draw, 3, 2, 1, 3)),
     _case("67 steps, 129 channels", partial(_draw, 2, 2, 67, 129)),
     _case("66 programs in a sample", partial(_draw, 1, 2, 66, 2049)),
-    _case("16,384 channels", partial(_draw, 1, 2, 2, 16384), compiled_offline=SINGLE),
-    _case("absent tokens", partial(_absent, 3, 5, 7, 24), compiled_offline=HALF),
-    _case("absent tokens, 71 steps", partial(_absent, 2, 3, 71, 96), compiled_offline=HALF),
+    _case("16,384 channels", partial(_draw, 1, 2, 2, 16384), compiled_offline=FLOAT32),
+    _case("absent tokens", partial(_absent, 3, 5, 7, 24), compiled_offline=BFLOAT16),
+    _case("absent tokens, 71 steps", partial(_absent, 2, 3, 71, 96), compiled_offline=BFLOAT16),
     _case("mean 1,000", partial(_draw, 2, 3, 4, 64, mean=1000.0)),
     _case("constant", partial(_draw, 2, 3, 4, 16, mean=2.0, deviation=0.0)),
     _case("all zero", partial(_draw, 2, 3, 4, 16, deviation=0.0)),

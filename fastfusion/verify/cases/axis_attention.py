@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfusion.verify.case import Case
-
-HALF, SINGLE = (torch.bfloat16,), (torch.float32,)
+from fastfusion.verify.case import BFLOAT16, FLOAT32, Case
 
 
 def _draw(
@@ -56,7 +54,7 @@ def _small(axis: str, packed: bool) -> dict[str, Any]:
 CASES = [
     Case("axis_attention", "small", partial(_small, "modality", False), batched=("q", "k", "v", "mask")),
     Case("axis_attention_packed", "small", partial(_small, "time", True), batched=("qkv", "mask")),
-    _case("UCFFormer's grid", (1, 3, 8, 8, 64), "modality", offline=HALF + SINGLE),
+    _case("UCFFormer's grid", (1, 3, 8, 8, 64), "modality", offline=BFLOAT16 + FLOAT32),
     _case("UCFFormer's grid", (1, 3, 8, 8, 64), "time"),
     _case("one token", (2, 1, 5, 4, 8), "modality"),
     _case("2 tokens, odd head size", (2, 2, 7, 3, 5), "modality", packed=False, scale=0.7),
@@ -65,8 +63,8 @@ CASES = [
     _case("7 tokens, some absent", (2, 3, 7, 3, 16), "time", absent=True, packed=False),
     _case("17 tokens, some absent", (1, 2, 17, 2, 40), "time", absent=True),
     _case("128 tokens", (1, 2, 128, 1, 64), "time"),
-    _case("67 tokens, some absent", (1, 67, 2, 1, 16), "modality", offline=HALF, absent=True),
-    _case("257 tokens, some absent", (1, 2, 257, 1, 16), "time", offline=HALF + SINGLE, absent=True),
+    _case("67 tokens, some absent", (1, 67, 2, 1, 16), "modality", offline=BFLOAT16, absent=True),
+    _case("257 tokens, some absent", (1, 2, 257, 1, 16), "time", offline=BFLOAT16 + FLOAT32, absent=True),
     _case("3,001 tokens, some absent", (2, 2, 3001, 2, 64), "time", absent=True, gpu_only=True),
     _case("logits of ±1e4", (2, 3, 4, 2, 16), "modality", values=lambda x: 55 * x),
     _case("mean 1,000", (2, 3, 4, 2, 16), "time", values=lambda x: x + 1000),

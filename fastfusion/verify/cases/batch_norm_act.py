@@ -5,9 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from fastfusion.verify.case import Case
-
-BFLOAT16, FLOAT32 = (torch.bfloat16,), (torch.float32,)
+from fastfusion.verify.case import BFLOAT16, FLOAT32, Case
 
 
 def _channels_last(x: Tensor) -> Tensor:

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfusion.verify.case import Case
-
-HALF, SINGLE = (torch.bfloat16,), (torch.float32,)
+from fastfusion.verify.case import BFLOAT16, FLOAT32, Case
 
 
 def _draw(
@@ -88,19 +86,19 @@ CASES = [
     _case("one token", 1, 1, 2, heads=3),
     _case("3 queries, 5 keys, causal", 3, 5, 8, heads=5, causal=True, learned=True),
     _case("odd head size", 17, 13, 7, rope=False, beta=0.0),
-    _case("31 tokens, D = 128", 31, 128, offline=HALF + SINGLE, rope_base=100.0),
-    _case("64 tokens, D = 128", 64, 128, offline=HALF),
+    _case("31 tokens, D = 128", 31, 128, offline=BFLOAT16 + FLOAT32, rope_base=100.0),
+    _case("64 tokens, D = 128", 64, 128, offline=BFLOAT16),
     _case("65 tokens, D = 40", 65, 40, heads=2, beta=30.0),
-    _case("127 tokens, D = 64", 127, 64, offline=HALF),
+    _case("127 tokens, D = 64", 127, 64, offline=BFLOAT16),
     _case("150 tokens, D = 16", 150, 16),
-    _case("150 tokens, D = 32", 150, 32, scale=0.4, offline=HALF),
+    _case("150 tokens, D = 32", 150, 32, scale=0.4, offline=BFLOAT16),
     _case("150 tokens, D = 64", 150, 64),
     _case("131 queries, 157 keys, causal", 131, 157, 24, causal=True),
-    _case("masked, 16 tokens, D = 64", 16, 64, masked=True, offline=HALF),
-    _case("masked, 160 tokens, D = 64", 160, 64, masked=True, offline=HALF),
-    _case("257 tokens, D = 64", 257, 64, offline=HALF + SINGLE),
-    _case("263 tokens, D = 128, causal", 263, 128, causal=True, offline=HALF + SINGLE),
-    _case("70 queries, 521 keys, D = 128", 70, 521, 128, offline=HALF),
+    _case("masked, 16 tokens, D = 64", 16, 64, masked=True, offline=BFLOAT16),
+    _case("masked, 160 tokens, D = 64", 160, 64, masked=True, offline=BFLOAT16),
+    _case("257 tokens, D = 64", 257, 64, offline=BFLOAT16 + FLOAT32),
+    _case("263 tokens, D = 128, causal", 263, 128, causal=True, offline=BFLOAT16 + FLOAT32),
+    _case("70 queries, 521 keys, D = 128", 70, 521, 128, offline=BFLOAT16),
     _case("197 tokens, D = 64", 197, 64),
     _case("1 query, 300 keys", 1, 300, 32, heads=2),
     _case("70 queries, 199 keys, causal", 70, 199, 72, causal=True),

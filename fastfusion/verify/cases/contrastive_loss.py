@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fastfusion.verify.case import Case
+from fastfusion.verify.case import FLOAT32, Case
 
 
 def _draw(batch: int, pairs: int, left_out: float | None = None) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def _draw(batch: int, pairs: int, left_out: float | None = None) -> dict[str, An
 _case = partial(Case, "contrastive_loss")
 
 CASES = [
-    _case("small", partial(_draw, 2, 3, 0.0), batched=("similarity", "valid"), compiled_offline=(torch.float32,)),
+    _case("small", partial(_draw, 2, 3, 0.0), batched=("similarity", "valid"), compiled_offline=FLOAT32),
     _case("one pair", partial(_draw, 1, 1)),
     _case("around the knee", lambda: {"similarity": torch.tensor([[-1.0, 0.0, 0.0999], [0.1, 0.1001, 1.0]])}),
     _case("NaN in the pairs left out", partial(_draw, 13, 2, torch.nan)),

@@ -13,10 +13,9 @@ from fastfusion.ops.fusions.normalise_twice import normalise_twice
 from fastfusion.ops.fusions.normalised_csa import normalised_csa
 from fastfusion.ops.fusions.projected_attention import projected_attention
 from fastfusion.ops.fusions.stacked_axis_attention import stacked_axis_attention
-from fastfusion.verify.case import Case
+from fastfusion.verify.case import BFLOAT16, FLOAT32, Case
 from fastfusion.verify.cases import batch_norm_act, csa
 
-BFLOAT16, FLOAT32 = (torch.bfloat16,), (torch.float32,)
 _BUFFERS = ("running_mean", "running_var", "sample_weight", "batches", "encoding")
 
 

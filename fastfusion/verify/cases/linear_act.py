@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import Parameter
 
-from fastfusion.verify.case import Case
+from fastfusion.verify.case import BFLOAT16, FLOAT32, Case
 
 
 def _draw(
@@ -21,20 +21,19 @@ def _draw(
 
 _case = partial(Case, "linear_act")
 _stack = partial(_draw, stacked=True)
-_half, _single = (torch.bfloat16,), (torch.float32,)
 
 CASES = [
     _case(
         "3×7×24 to 16, GELU",
         partial(_draw, 3, 7, 24, outputs=16, gelu=True),
         batched=("x",),
-        compiled_offline=(torch.float32,),
+        compiled_offline=FLOAT32,
     ),
-    _case("two stacks, one past a tile", partial(_stack, 2, 65, 272, outputs=48), compiled_offline=_half),
+    _case("two stacks, one past a tile", partial(_stack, 2, 65, 272, outputs=48), compiled_offline=BFLOAT16),
     _case("prime sizes, GELU", partial(_stack, 3, 19, 67, outputs=37, gelu=True)),
-    _case("a classifier's few rows", partial(_draw, 8, 272, outputs=27, gelu=True), compiled_offline=_half),
-    _case("many rows", partial(_draw, 1031, 16, outputs=16, gelu=True), compiled_offline=_half),
-    _case("many deep rows", partial(_stack, 2, 513, 128, outputs=3, gelu=True), compiled_offline=_single),
+    _case("a classifier's few rows", partial(_draw, 8, 272, outputs=27, gelu=True), compiled_offline=BFLOAT16),
+    _case("many rows", partial(_draw, 1031, 16, outputs=16, gelu=True), compiled_offline=BFLOAT16),
+    _case("many deep rows", partial(_stack, 2, 513, 128, outputs=3, gelu=True), compiled_offline=FLOAT32),
     _case("one of everything", partial(_draw, 1, outputs=1)),
     _case("weights in the input's dtype", partial(_draw, 20, 32, outputs=16, master=False)),
     _case("inputs of ±1e4, GELU", partial(_draw, 20, 16, outputs=16, gelu=True, spread=2e3)),

@@ -3,9 +3,8 @@ from typing import Any
 import torch
 from torch.nn import Parameter
 
-from fastfusion.verify.case import Case
+from fastfusion.verify.case import BFLOAT16, FLOAT32, Case
 
-BFLOAT16, FLOAT32 = (torch.bfloat16,), (torch.float32,)
 _TENSORS = {
     "attention_map": ("q", "k"),
     "pooled_attention": ("q", "k", "x"),

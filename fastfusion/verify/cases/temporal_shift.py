@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fastfusion.verify.case import Case
+from fastfusion.verify.case import BFLOAT16, Case
 
 
 def _draw(*shape: int, channels_last: bool = False, divisor: int = 8) -> dict[str, Any]:
@@ -14,11 +14,10 @@ def _draw(*shape: int, channels_last: bool = False, divisor: int = 8) -> dict[st
 
 
 _case = partial(Case, "temporal_shift")
-_half = (torch.bfloat16,)
 
 CASES = [
-    _case("2×3×16×3×2", partial(_draw, 2, 3, 16, 3, 2), batched=("x",), compiled_offline=_half),
-    _case("channels-last, past a tile", partial(_draw, 2, 4, 64, 3, 11, channels_last=True), compiled_offline=_half),
+    _case("2×3×16×3×2", partial(_draw, 2, 3, 16, 3, 2), batched=("x",), compiled_offline=BFLOAT16),
+    _case("channels-last, past a tile", partial(_draw, 2, 4, 64, 3, 11, channels_last=True), compiled_offline=BFLOAT16),
     _case("prime sizes, thirds", partial(_draw, 1, 5, 13, 7, 3, channels_last=True, divisor=3)),
     _case("one step", partial(_draw, 3, 1, 8, 2, 2)),
     _case("too few channels to shift", partial(_draw, 2, 2, 7, 1, 1)),
