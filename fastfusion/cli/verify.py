@@ -64,6 +64,7 @@ def verify(
     gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
 
     from fastfusion.verify import Verdict, all_cases, check, checks
+    from fastfusion.verify.calls import cause
 
     known = sorted({case.operator for case in all_cases()})
     if unknown := sorted(set(operators or ()) - set(known)):
@@ -87,8 +88,7 @@ def verify(
         try:
             verdict = check(case, dtype, place, form)
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            verdict = Verdict([], fault=f"{type(error).__name__}: {cause}")
+            verdict = Verdict([], fault=f"{type(error).__name__}: {cause(error)}")
             gpu_is_lost = isinstance(error, torch.AcceleratorError)
         precision = str(dtype).removeprefix("torch.")
         typer.secho(_row(case.name, form, precision, verdict), err=as_json, fg=None if verdict.passed else "red")

@@ -77,6 +77,6 @@ def differentiate(
 
 
 def cause(error: Exception) -> str:
-    """In one line, why a call failed. CUDA's errors begin with the reason, and Triton's end with it."""
+    """In one line, why a call failed. Triton's compiler quotes the source first, and ends with the reason."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
-    return lines[0 if isinstance(error, torch.AcceleratorError) else -1]
+    return lines[-1 if type(error).__module__.startswith("triton.compiler") else 0]

@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
 from fastfusion.ops._dispatch import Fusion, Operator, observing
-from fastfusion.verify.calls import as_tuple, draw_arguments, fused
+from fastfusion.verify.accuracy import check
+from fastfusion.verify.calls import as_tuple
 from fastfusion.verify.case import Case
-from fastfusion.verify.rule import assess
 
 # Arguments, by name.
 _ACTIVATIONS = ("x", "q", "k", "v", "qk", "qkv", "map", "residual")
@@ -84,10 +83,7 @@ class Call:
 
     def mismatch(self, samples: int, seed: int = 0, *, as_observed: bool = False) -> str | None:
         """The first output or gradient of `case` that the kernels get wrong, if there is one."""
-        case = self.case(samples, seed, as_observed=as_observed)
-        arguments = draw_arguments(case, self.dtype, self.device)
-        with np.errstate(over="ignore"):  # the interpreter's NumPy warns as a sigmoid saturates
-            errors = assess(case, self.dtype, fused(case)(**arguments), arguments)
+        errors = check(self.case(samples, seed, as_observed=as_observed), self.dtype, self.device).errors
         return next((str(error) for error in errors if not error.passed), None)
 
     def _repeat(self, as_observed: bool, /, **values: Any) -> tuple[Tensor, ...]:
