@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastfusion.kernels.common.column_sums import sum_shares
+from fastfusion.kernels.common.dense import contiguous
 from fastfusion.kernels.runtime.launch import ceil_div, gpu, launch, power_of_two, scratch
 from fastfusion.kernels.runtime.replay import replayed
 
@@ -132,8 +133,7 @@ def backward(
     apart = total.dtype != d_normed.dtype
     dx, d_residual = d_normed.new_empty(total.shape), total.new_empty(total.shape if apart else 0)
     partial = scratch(total.new_empty((programs, 2, *weight.shape), dtype=torch.float32))
-    d_total = None if d_total is None else d_total.contiguous()
-    inputs = (d_normed.contiguous(), d_total, total.contiguous(), weight.contiguous())
+    inputs = (d_normed.contiguous(), *contiguous(d_total, total, weight))
     outputs = (dx, d_residual if apart else None, partial)
     launch(add_layer_norm_backward, (programs, stacks), *inputs, *outputs, rows, eps, **settings)
     return dx, d_residual, sum_shares(partial)

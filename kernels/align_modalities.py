@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastfusion.kernels.common.dense import contiguous
 from fastfusion.kernels.runtime.launch import ceil_div, launch, power_of_two, scratch
 from fastfusion.kernels.runtime.replay import replayed
 from fastfusion.reference.align_modalities import LEAST_NORM as _LEAST_NORM
@@ -220,8 +221,8 @@ def forward(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     blocks = ceil_div(steps, settings["ROWS"])
     fused = x.new_empty((batch, steps, channels))
     means, pairs = (scratch(x.new_empty((batch * blocks, modalities - 1), dtype=torch.float32)) for _ in range(2))
-    mask = None if mask is None else mask.contiguous()
-    launch(align_forward, (batch * blocks,), means, pairs, _operand(x), mask, _operand(fused), steps, **settings)
+    tensors = (_operand(x), *contiguous(mask), _operand(fused))
+    launch(align_forward, (batch * blocks,), means, pairs, *tensors, steps, **settings)
     if blocks == 1:
         return fused, means, pairs
     joined = [means.new_empty((batch, modalities - 1)) for _ in range(2)]
@@ -236,16 +237,7 @@ def backward(
     batch, modalities, steps, channels = x.shape
     settings = _settings(modalities, steps, channels, True)
     dx = x.new_empty(x.shape)
-    launch(
-        align_backward,
-        (batch * ceil_div(steps, settings["ROWS"]),),
-        pairs.contiguous(),
-        None if dsimilarity is None else dsimilarity.contiguous(),
-        _operand(x),
-        None if mask is None else mask.contiguous(),
-        None if dfused is None else _operand(dfused),
-        _operand(dx),
-        steps,
-        **settings,
-    )
+    grid = (batch * ceil_div(steps, settings["ROWS"]),)
+    tensors = (_operand(x), *contiguous(mask), None if dfused is None else _operand(dfused), _operand(dx))
+    launch(align_backward, grid, pairs.contiguous(), *contiguous(dsimilarity), *tensors, steps, **settings)
     return dx

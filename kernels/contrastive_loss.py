@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastfusion.kernels.common.dense import contiguous
 from fastfusion.kernels.runtime.launch import ceil_div, launch
 from fastfusion.kernels.runtime.replay import replayed
 from fastfusion.reference.contrastive_loss import KNEE as _KNEE
@@ -52,17 +53,8 @@ def forward(similarity: Tensor, valid: Tensor | None) -> Tensor:
         return similarity.new_zeros((), dtype=torch.float32)
     programs = ceil_div(count, BLOCK.value)
     sums = similarity.new_empty(() if programs == 1 else (programs,), dtype=torch.float32)
-    valid = None if valid is None else valid.contiguous()
-    launch(
-        contrastive_forward,
-        (programs,),
-        similarity.contiguous(),
-        valid,
-        sums,
-        count,
-        1 / similarity.shape[0],
-        num_warps=8,
-    )
+    tensors = (*contiguous(valid), sums)
+    launch(contrastive_forward, (programs,), similarity.contiguous(), *tensors, count, 1 / len(similarity), num_warps=8)
     return sums if programs == 1 else sums.sum()
 
 
@@ -70,7 +62,6 @@ def forward(similarity: Tensor, valid: Tensor | None) -> Tensor:
 def backward(similarity: Tensor, valid: Tensor | None, dloss: Tensor) -> Tensor:
     count, share = similarity.numel(), 1 / max(similarity.shape[0], 1)
     dsimilarity = similarity.new_empty(similarity.shape)
-    valid = None if valid is None else valid.contiguous()
-    grid = (ceil_div(count, BLOCK.value),)
-    launch(contrastive_backward, grid, similarity.contiguous(), valid, dloss, dsimilarity, count, share, num_warps=8)
+    grid, tensors = (ceil_div(count, BLOCK.value),), (*contiguous(valid), dloss, dsimilarity)
+    launch(contrastive_backward, grid, similarity.contiguous(), *tensors, count, share, num_warps=8)
     return dsimilarity

@@ -79,16 +79,10 @@ def _settings(
         tiling = Tiling(
             channels, c, lanes, groups, blocks, *geometry, lines, setting.steps, setting.prefetch, setting.unroll
         )
-        warps = (
-            lines
-            * setting.steps
-            * width
-            // (32 * (min(setting.per_thread, max(lanes, 4)) if channels_last else setting.per_thread))
-        )
+        per_thread = min(setting.per_thread, max(lanes, 4)) if channels_last else setting.per_thread
+        warps = lines * setting.steps * width // (32 * per_thread)
         warps = min(max(warps, lanes // 16, 1), 8)  # wide groups need threads for their c×c weights
         # On a constant input u − mean must be exactly 0, as rstd magnifies it; a fused multiply-add leaves a residue.
-        chosen[name] = (
-            tiling,
-            {"num_warps": warps, "maxnreg": setting.registers, "enable_fp_fusion": name != "logit_gradient"},
-        )
+        options = {"num_warps": warps, "maxnreg": setting.registers, "enable_fp_fusion": name != "logit_gradient"}
+        chosen[name] = tiling, options
     return chosen

@@ -48,7 +48,5 @@ def _settings(
     setting = Setting(**tuned(site, setting._asdict(), CHOICES, gpu))
     # Each tile also reloads the other operand, which costs about as much as 32 more tokens.
     tile = min(tiles, key=lambda tile: ceil_div(tokens, sum(tile)) * (sum(tile) + 32))
-    return Tiling(setting.rows, *tile, setting.depth, precision), {
-        "num_warps": setting.warps,
-        "num_stages": setting.stages,
-    }
+    options = {"num_warps": setting.warps, "num_stages": setting.stages}
+    return Tiling(setting.rows, *tile, setting.depth, precision), options
