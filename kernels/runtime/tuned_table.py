@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from fastfusion.errors import InputError
+from fastfusion.files import blaming
 from fastfusion.kernels.runtime.launch import Gpu
 
 FORMAT_VERSION = 1
@@ -31,16 +32,10 @@ def _is_nested(value: object, depth: int) -> bool:
 
 def read_table(path: Path) -> dict[str, Changes]:
     """The changes for each platform."""
-    try:
+    with blaming(path, ValueError, what="damaged or unreadable"):
         if path.stat().st_size > MOST_BYTES:
             raise InputError(f"{path}: not a tuning table (it is larger than {MOST_BYTES // 2**20} MiB)")
         table = json.loads(path.read_bytes())
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"{path}: the tuning table cannot be read ({error.strerror})") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: damaged, or not a tuning table ({error})") from error
     if not isinstance(table, dict) or not table.keys() >= {"format_version", "platforms"}:
         raise InputError(f'{path}: not a tuning table (it needs "format_version" and "platforms")')
     if table["format_version"] != FORMAT_VERSION:

@@ -74,4 +74,4 @@ def test_the_variable_names_the_table(tmp_path):
     code = "from fastfusion.kernels.runtime import launch, tuned; tuned.tuned('site', {}, {}, launch.assumed_gpu)"
     environment = os.environ | {"FASTFUSION_TUNING": str(tmp_path / "absent.json")}
     errors = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True).stderr
-    assert "absent.json: the tuning table cannot be read (No such file or directory)" in errors
+    assert "absent.json: damaged or unreadable (No such file or directory)" in errors
