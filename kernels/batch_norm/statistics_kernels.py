@@ -51,6 +51,7 @@ def batch_norm_moments(
 @triton.jit
 def update_running(running: tl.tensor, value: tl.tensor, mask: tl.tensor, momentum: tl.tensor) -> None:
     old = tl.load(running, mask).to(tl.float32)
+    tl.debug_barrier()  # every warp reads these few values, and one of them writes
     tl.store(running, (1 - momentum) * old + momentum * value, mask)
 
 
