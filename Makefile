@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint
+.PHONY: demo test test-ptx lint
 
 demo: .venv/demo.stamp
 	$(BIN)/fastfusion train demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: .venv/dev.stamp
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+# Every small case on the compiled kernels, under the oldest supported Triton and the newest.
+test-ptx: .venv/dev.stamp
+	for triton in 'triton==3.6.*' triton; do \
+		rm -rf build/triton && $(BIN)/python -m pip install --no-deps --target build/triton "$$triton" && \
+		PYTHONPATH=build/triton $(PYTEST) tests/ptx --every-case || exit; \
+	done
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -10,9 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastfusion import ops
-from fastfusion.kernels.attention import cudnn, launchers, settings, streamed
+from fastfusion.kernels.attention import launchers, settings, streamed
 from fastfusion.kernels.runtime.launch import assumed_gpu, launches
 from fastfusion.verify import Case, check
+from tests.cudnn_stand_in import standing_in_for_cudnn
 
 
 @pytest.mark.parametrize("float32", [False, True])
@@ -47,29 +48,9 @@ def test_buffers_grow_linearly_with_length():
 
 
 @pytest.fixture
-def stand_in(monkeypatch):
-    """Ordinary attention in plain PyTorch in place of cuDNN's, so that the tests need no Hopper GPU.
-
-    Like torch 2.11, it reads out and dout with the strides that they had when it first met those of q, k and v.
-    """
-    plans = {}
-
-    def attention(q, k, v, *_, scale):
-        scores = scale * q.float() @ k.float().mT
-        return (scores.softmax(-1) @ v.float()).to(q.dtype), scores.logsumexp(-1, keepdim=True)
-
-    def gradients(dout, q, k, v, out, lse, *_, scale):
-        planned = plans.setdefault((q.shape, q.stride(), k.stride(), v.stride()), (dout.stride(), out.stride()))
-        dout, out = (x.as_strided(x.shape, strides) for x, strides in zip((dout, out), planned, strict=True))
-        dout, q, k, v, out = (x.float() for x in (dout, q, k, v, out))
-        p = (scale * q @ k.mT - lse).exp()
-        ds = scale * p * (dout @ v.mT - (dout * out).sum(-1, keepdim=True))
-        return (ds @ k).half(), (ds.mT @ q).half(), (p.mT @ dout).half()
-
-    monkeypatch.setattr(cudnn, "serves", lambda *_: True)
-    monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_cudnn_attention", attention)
-    monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_cudnn_attention_backward", gradients)
-    return gradients
+def stand_in():
+    with standing_in_for_cudnn() as gradients:
+        yield gradients
 
 
 @pytest.mark.parametrize("rope", [True, False])
