@@ -12,9 +12,9 @@ import torch
 
 from fastfusion import backend, training
 from fastfusion.errors import InputError
-from fastfusion.training.engine import rehearsal
 from fastfusion.training.engine.learner import Learner
 from fastfusion.training.engine.signals import Interrupted
+from fastfusion.verify import self_check
 from tests.tiny_runs import same_weights, train, train_ucfformer
 
 SETTINGS = ("validation=0.3", "weight_average=0.5", "min_steps_per_epoch=3")
@@ -56,7 +56,9 @@ def worker(clips, out):
         record[f"logits of {count}"] = training.evaluate(
             out / "unbroken", out / f"{count} clips", device="cpu"
         ).logits.tolist()
-    rehearsal._fault = lambda *_: "csa is wrong" if rank == 1 else None
+    # Only the second process rehearses, so it would hang if that needed the first.
+    backend.takes_kernels = lambda x: rank == 1 and x.numel() == 0
+    self_check.first_fault = lambda step, passes: step() or "csa is wrong"
     record["notes"] = train(out / "wrong kernel", clips, "epochs=1")["notes"]
     record["fault"] = backend.kernel_fault
     (out / f"{rank}.json").write_text(json.dumps(record))
