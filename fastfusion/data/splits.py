@@ -1,7 +1,9 @@
 """Keeping the splits apart: holding out whole subjects and recordings, and finding copies by their contents."""
 
 import hashlib
+import re
 from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +11,20 @@ from fastfusion.data.core.recording import RawClip, Recording
 from fastfusion.data.core.sources import Video
 from fastfusion.files import blaming
 
+PERSON_WORDS = "subject|subj|participant|performer|person|user|volunteer|actor|patient"
 _VIDEO_BYTES = 64 << 10
+
+
+class Suspicion(NamedTuple):
+    """Each clip's subject if the names are what they seem, or "" where they give none, and why they seem so."""
+
+    subjects: list[str]
+    reason: str
+
+
+def plain_number(name: str) -> str:
+    """01 and 1.0 as 1. Other names stay as they are."""
+    return re.sub(r"^0*([0-9]+)([.,]0*)?$", r"\1", name)
 
 
 def hold_out(
@@ -19,18 +34,22 @@ def hold_out(
     digests: np.ndarray,
     share: float,
     seed: int,
+    reason: str = "subjects are not known",
 ) -> tuple[np.ndarray, str]:
-    """Which clips to hold out, and a phrase that says how they were chosen. Every class keeps a clip."""
+    """Which clips to hold out, and a phrase that says how they were chosen. Every class keeps a clip.
+
+    A subject "" is never held out. `reason` says why there are no `subjects`.
+    """
     if share == 0 or not len(labels):
         return np.zeros(len(labels), bool), "nothing is held out"
     random = np.random.default_rng(seed)
-    reason = "subjects are not known"
     if subjects is not None:
-        held = _choose(labels, _groups(subjects, recordings), share, random, stratified=False)
+        groups = [group for group in _groups(subjects, recordings) if (subjects[group] != "").all()]
+        held = _choose(labels, groups, share, random, stratified=False)
         if held.any():
             names = np.unique(subjects[held]).tolist()
             listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
-            return held, f"{len(names)} of {len(np.unique(subjects))} subjects are held out whole ({listed})"
+            return held, f"{len(names)} of {len(set(subjects.tolist()) - {''})} subjects are held out whole ({listed})"
         reason = "no subject can be held out without losing a class"
     held = _choose(labels, _groups(recordings, digests), share, random, stratified=True)
     if not held.any():
@@ -105,7 +124,7 @@ def digests_of(clip: RawClip) -> tuple[int, int, int]:
     return (
         _hash(_without_padding(clip.skeleton).data) if clip.skeleton else 0,
         _hash(np.ascontiguousarray(clip.inertial.values).data) if clip.inertial else 0,
-        _hash(_video_key(clip.rgb)) if clip.rgb else 0,
+        _hash(video_key(clip.rgb)) if clip.rgb else 0,
     )
 
 
@@ -119,6 +138,6 @@ def _without_padding(recording: Recording) -> np.ndarray:
     return np.ascontiguousarray(recording.values[filled.any(1), :frames])
 
 
-def _video_key(video: Video) -> bytes:
+def video_key(video: Video) -> bytes:
     with blaming(video.source), video.source.open() as file:
         return f"{video.source.size()} {video.start:.6f} {video.end:.6f}".encode() + file.read(_VIDEO_BYTES)

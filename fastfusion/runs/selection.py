@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,13 +13,16 @@ import numpy as np
 from fastfusion import data
 from fastfusion.data import Dataset
 from fastfusion.data.loading.progress import reading_bar
+from fastfusion.data.splits import plain_number
 from fastfusion.errors import InputError
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.runs.folder import SPLIT, Run
-from fastfusion.runs.split_record import SplitRecord, fingerprint
+from fastfusion.runs.seen import seen_clips
+from fastfusion.runs.split_record import SPLITS, SplitRecord
 from fastfusion.tasks import task_class
 
 _NO_CLIPS = np.empty(0, dtype=np.int64)
+
 Split = Literal["test", "validation"]
 SPLIT_KEYS: dict[Split, str] = {"test": "test", "validation": "val"}
 
@@ -45,15 +49,16 @@ class Selection:
 
 
 def load_data(recipe: Recipe, clip_format: data.ClipFormat | None = None) -> Dataset:
-    """The recipe's data, split as the data itself says. `clip_format` makes it fit a saved run."""
+    """The recipe's data, with only the splits that it gives itself. `clip_format` makes it fit a saved run."""
     if recipe.data.path is None:
         if recipe.data.synthetic:
-            for key in ("split", "test_share", "layout", "channels", "persons", "image_size"):
+            for key in ("split", "split_by", "test_share", "layout", "channels", "persons", "image_size"):
                 if getattr(recipe.data, key) != getattr(data.LoadOptions, key):
                     raise InputError(f"'data.{key}' does not apply to the synthetic data; give --data PATH")
             return data.synthetic()
         raise InputError("this recipe needs data: give --data PATH")
     options = {key.name: getattr(recipe.data, key.name) for key in dataclasses.fields(data.LoadOptions)}
+    options["test_share"] = 0
     options["modalities"] = task_class(recipe.task).modalities_to_load(recipe)
     if clip_format is not None:
         options["layout"] = None  # the format holds it, and a layout's file may be gone by now
@@ -69,95 +74,127 @@ def with_data_path(recipe: Recipe, path: str | Path | None) -> Recipe:
     return recipe.with_changes({"data": {"path": str(Path(path).expanduser().absolute()), "synthetic": False}})
 
 
-def apply_split(recipe: Recipe, dataset: Dataset) -> Dataset:
-    """The dataset with the splits "train", "val" and "test" that the recipe asks for. "val" may be empty."""
-    train, validation, test = (dataset.splits.get(name, _NO_CLIPS) for name in ("train", "val", "test"))
-    rule = dataset.split_rule
+def split_data(recipe: Recipe, earlier: Sequence[SplitRecord], begun: SplitRecord | None = None) -> Dataset:
+    """The recipe's data with the splits "train", "val" and "test". "val" may be empty.
+
+    `earlier` are the runs that lend the first weights, and `begun` is the run itself if it is being resumed.
+    """
+    dataset = load_data(recipe)
+    if begun and "landmarks" not in begun.content and begun.has_clips_of(dataset):  # format 1 split by other rules
+        return dataclasses.replace(dataset, splits=begun.clips, split_rule=begun.rule)
+    splits, rule = _asked_split(recipe, dataset)
+    if not splits["train"].size:
+        raise InputError(f"{dataset.origin}: no clip is left to train on. {rule}")
+    seen = seen_clips(earlier, dataset, recipe.data.path, splits["train"])
+    for name, key in SPLIT_KEYS.items():
+        clips = splits[key]
+        for known, of in zip(seen, ("which", "from recordings that", "of subjects whom"), strict=True):
+            if count := known[clips].sum():
+                rule += f" Left out {count:,} of {len(clips):,} {name} clips, {of} the first weights learned from."
+        splits[key] = clips[~np.any(seen, 0)[clips]]
+    return dataclasses.replace(dataset, splits=splits, split_rule=rule)
+
+
+def _asked_split(recipe: Recipe, dataset: Dataset) -> tuple[dict[str, np.ndarray], str]:
     if subjects := recipe.data.test_subjects:
-        test = clips_of_subjects(dataset, subjects, "data.test_subjects")
-        train, validation = np.setdiff1d(np.arange(len(dataset)), test), _NO_CLIPS
-        rule = f"Testing on subjects {', '.join(subjects)} and training on the others."
+        test = _clips_of_subjects(dataset, subjects, "data.test_subjects")
+        (train, apart), validation = _apart(dataset, np.arange(len(dataset)), test), _NO_CLIPS
+        rule = f"Testing on subjects {', '.join(subjects)} and training on the others.{apart}"
+    else:
+        dataset = dataset.with_test_split(recipe.data.test_share, recipe.data.split_seed)
+        train, validation, test = (dataset.splits.get(name, _NO_CLIPS) for name in SPLITS)
+        rule = dataset.split_rule
     if subjects := recipe.data.validation_subjects:
         available = np.union1d(train, validation)
-        chosen = clips_of_subjects(dataset, subjects, "data.validation_subjects")
+        validation = np.intersect1d(available, _clips_of_subjects(dataset, subjects, "data.validation_subjects"))
         for subject in subjects:
-            if not np.intersect1d(clips_of_subjects(dataset, (subject,), ""), available).size:
+            if not np.intersect1d(_clips_of_subjects(dataset, (subject,), ""), available).size:
                 raise InputError(f"'data.validation_subjects': subject {subject} has no training clips to validate on")
-        train, validation = np.setdiff1d(available, chosen), np.intersect1d(available, chosen)
-        rule += f" Validating on subjects {', '.join(subjects)}."
+        train, apart = _apart(dataset, available, validation)
+        rule += f" Validating on subjects {', '.join(subjects)}.{apart}"
     elif recipe.validation and not validation.size:
         train, validation, how = dataset.hold_out(train, recipe.validation, recipe.data.split_seed)
         rule += f" For validation, among the training clips, {how}."
     elif recipe.validation:
         rule += " The data has validation clips of its own, which take the place of the share in 'validation'."
-    if not train.size:
-        raise InputError(f"{recipe.data.path or 'the data'}: no clip is left to train on. {rule}")
-    return dataclasses.replace(dataset, splits={"train": train, "val": validation, "test": test}, split_rule=rule)
+    return {"train": train, "val": validation, "test": test}, rule
+
+
+def _apart(dataset: Dataset, clips: np.ndarray, held: np.ndarray) -> tuple[np.ndarray, str]:
+    """The clips of other recordings than the held ones, and a sentence if someone else's are lost that way."""
+    others = np.setdiff1d(clips, held)
+    shared = np.isin(dataset.recordings[others], dataset.recordings[held])
+    sentence = f" Left out {shared.sum():,} clips of other subjects in the same recordings."
+    return others[~shared], sentence if shared.any() else ""
 
 
 def subjects_of(dataset: Dataset, needed_by: str) -> list[str]:
     if dataset.subjects is None:
-        raise InputError(f"{needed_by} needs each clip's subject, and this data names none; add a 'subject' column")
-    return sorted(set(dataset.subjects.tolist()), key=lambda subject: (len(subject), subject))
+        advice = "this data names none; add a 'subject' column"
+        if dataset.suspicion:
+            advice = f'{dataset.suspicion.reason}; set data.split_by to "subject" to go by those names'
+        raise InputError(f"{needed_by} needs each clip's subject, and {advice}")
+    return sorted(set(dataset.subjects.tolist()) - {""}, key=lambda subject: (len(subject), subject))
 
 
-def clips_of_subjects(dataset: Dataset, subjects: tuple[str, ...], key: str) -> np.ndarray:
+def _clips_of_subjects(dataset: Dataset, subjects: tuple[str, ...], key: str) -> np.ndarray:
     known = subjects_of(dataset, f"'{key}'")
-    if unknown := [subject for subject in subjects if subject not in known]:
-        raise InputError(f"'{key}': the data has no subject {unknown[0]}; its subjects are {', '.join(known)}")
-    return np.flatnonzero(np.isin(np.asarray(dataset.subjects), subjects))
+    if (places := places_in(known, subjects)).min() < 0:
+        unknown = subjects[places.argmin()]
+        raise InputError(f"'{key}': the data has no subject {unknown}; its subjects are {', '.join(known)}")
+    return np.flatnonzero(np.isin(np.asarray(dataset.subjects), np.array(known)[places]))
 
 
-def seen_by(lender: Run | None) -> np.ndarray:
-    """Content hashes of the clips that the first weights have learned from, as far as their folder tells."""
-    if lender is None or not (lender.folder / SPLIT).exists():
-        return np.empty(0, np.uint64)
-    return np.unique(SplitRecord.read(lender.folder / SPLIT).seen)
+def places_in(known: Sequence[str], names: Sequence[str]) -> np.ndarray:
+    """Where each name is among the known ones, or −1. A number that is not there as written may be with other zeros."""
+    places = {plain_number(name): place for place, name in enumerate(known) if name not in names}
+    return np.array([known.index(name) if name in known else places.get(plain_number(name), -1) for name in names])
 
 
-def withhold_seen(dataset: Dataset, seen: np.ndarray) -> Dataset:
-    """The dataset without the validation and test clips that are among `seen`."""
-    splits, rule = dict(dataset.splits), dataset.split_rule
-    for split, name in (("val", "validation"), ("test", "test")):
-        if (known := dataset.among(splits[split], seen)).any():
-            splits[split] = splits[split][~known]
-            rule += f" Left out {known.sum():,} of {len(known):,} {name} clips, which the first weights learned from."
-    return dataclasses.replace(dataset, splits=splits, split_rule=rule)
+def records_of(lender: Run | None) -> list[SplitRecord]:
+    """Of the runs that the first weights come from, as far as their folder tells."""
+    return _record(lender).lineage if lender and (lender.folder / SPLIT).exists() else []
+
+
+def _record(run: Run) -> SplitRecord:
+    return SplitRecord.read(run.folder / SPLIT, run.task.recipe.data.path)
 
 
 def select_clips(run: Run, data: str | Path | None, split: Split) -> Selection:
     """On the run's own data, the clips that it recorded. On other data, its test split, or all of it if it names none,
     less any clip that the run has seen."""
     recipe = with_data_path(run.task.recipe, data)
-    source = recipe.data.path or "the synthetic data"
-    dataset = load_data(recipe, run.task.format)
-    record = SplitRecord.read(run.folder / SPLIT)
-    if record.fingerprint == fingerprint(dataset):
+    dataset, record = load_data(recipe, run.task.format), _record(run)
+    if record.has_clips_of(dataset):
         clips, notes = record.clips[SPLIT_KEYS[split]], [record.rule]
+        duplicated = Selection.of_split(dataclasses.replace(dataset, splits=record.clips), split).duplicated
     elif split == "validation":
-        raise InputError(f"{source}: is not the data that {run.folder} trained on, so its validation clips are unknown")
+        raise InputError(
+            f"{dataset.origin}: is not the data that {run.folder} trained on, so its validation clips are unknown"
+        )
     else:
-        clips, notes = _unseen_test_clips(run, dataset, record)
+        clips, notes = _unseen_test_clips(recipe, dataset, record)
+        duplicated = np.zeros(len(clips), bool)
     if not clips.size:
-        raise InputError(f"{source}: has no {split} clips for {run.folder}. {' '.join(notes)}")
-    numbers = np.array([run.task.classes.index(c) if c in run.task.classes else -1 for c in dataset.classes])
-    labels = numbers[dataset.labels[clips]]
+        raise InputError(f"{dataset.origin}: has no {split} clips for {run.folder}. {' '.join(notes)}")
+    labels = places_in(run.task.classes, dataset.classes)[dataset.labels[clips]]
     if (labels < 0).any():
         unknown = dataset.classes[dataset.labels[clips][labels.argmin()]]
-        raise InputError(f"{source}: has the class '{unknown}', which {run.folder} does not know")
-    duplicated = dataset.among(clips, record.seen if split == "test" else record.trained)
+        raise InputError(f"{dataset.origin}: has the class '{unknown}', which {run.folder} does not know")
     return Selection(dataset, clips, labels, duplicated, [*notes, *dataset.notes, *run.task.notes(dataset, clips)])
 
 
-def _unseen_test_clips(run: Run, dataset: Dataset, record: SplitRecord) -> tuple[np.ndarray, list[str]]:
-    subjects = run.task.recipe.data.test_subjects
-    if subjects and dataset.subjects is not None and np.isin(dataset.subjects, subjects).any():
-        clips, notes = np.flatnonzero(np.isin(dataset.subjects, subjects)), [record.rule]
+def _unseen_test_clips(recipe: Recipe, dataset: Dataset, record: SplitRecord) -> tuple[np.ndarray, list[str]]:
+    asked, train = set(map(plain_number, recipe.data.test_subjects)), _NO_CLIPS
+    of_those = [] if dataset.subjects is None else [plain_number(name) in asked for name in dataset.subjects.tolist()]
+    if any(of_those):
+        clips, notes = np.flatnonzero(of_those), [record.rule]
     elif dataset.split_given:
-        clips, notes = dataset.splits["test"], [dataset.split_rule]
+        train, clips, notes = dataset.splits["train"], dataset.splits["test"], [dataset.split_rule]
     else:
         clips, notes = np.arange(len(dataset)), ["This data names no test split, so all its clips are scored."]
-    seen = dataset.among(clips, record.seen)
-    if seen.any():
-        notes.append(f"Left out {seen.sum():,} clips that the run trained or validated on.")
-    return clips[~seen], notes
+    seen = seen_clips(record.lineage, dataset, recipe.data.path, train)
+    for known, of in zip(seen, ("that", "from recordings that", "of subjects whom"), strict=True):
+        if count := known[clips].sum():
+            notes.append(f"Left out {count:,} clips {of} the run trained or validated on.")
+    return clips[~np.any(seen, 0)[clips]], notes

@@ -1,63 +1,114 @@
-"""split.json: which clips a run trained, validated and tested on, recognised by their content."""
+"""split.json: which clips a run trained, validated and tested on, and what is needed to recognise them."""
 
+import base64
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fastfusion import files
-from fastfusion.data import Dataset
+from fastfusion.data import Dataset, landmarks
+from fastfusion.data.splits import plain_number
 
 SPLITS = ("train", "val", "test")
 
 
-def fingerprint(dataset: Dataset) -> str:
+@dataclass(frozen=True)
+class SplitRecord:
+    """Clips are numbered by their places in the dataset that the run was given.
+
+    Attributes:
+        content: the file's, with "path" for where the data lay.
+        clips: those of each split.
+        digests: each clip's content hashes.
+        subjects, landmarks, outlines: empty in format 1, which did not record them.
+        inherited: in format 1, all that is known of earlier runs: the hashes of the clips that they learned from.
+        earlier: the records of the runs that lent this one its first weights, directly or not.
+    """
+
+    content: dict[str, Any]
+    fingerprint: str
+    rule: str
+    clips: dict[str, np.ndarray]
+    names: dict[int, str]
+    digests: dict[int, list[int]]
+    subjects: dict[int, str]
+    landmarks: np.ndarray
+    outlines: np.ndarray
+    inherited: list[int]
+    earlier: list["SplitRecord"]
+
+    @staticmethod
+    def read(path: Path, data_path: str | None = None) -> "SplitRecord":
+        content = files.read_json(path)
+        with files.blaming(path, LookupError, TypeError, ValueError, OverflowError, what="damaged or unreadable"):
+            return SplitRecord._parse(content | {"path": data_path})
+
+    @staticmethod
+    def _parse(content: dict[str, Any]) -> "SplitRecord":
+        rows = [row for split in SPLITS for row in content["splits"][split]]
+        return SplitRecord(
+            content,
+            content["fingerprint"],
+            content["rule"],
+            {split: np.array([row[0] for row in content["splits"][split]], np.int64) for split in SPLITS},
+            {row[0]: str(row[1]) for row in rows},
+            {row[0]: _parse_digests(row[2:]) for row in rows},
+            dict(enumerate(map(str, content.get("subjects", ())))),
+            *(_parse_marks(content.get(key, "")) for key in ("landmarks", "outlines")),
+            _parse_digests(content.get("inherited", ())),
+            list(map(SplitRecord._parse, content.get("earlier", ()))),
+        )
+
+    @property
+    def lineage(self) -> list["SplitRecord"]:
+        return [self, *self.earlier]
+
+    def has_clips_of(self, dataset: Dataset) -> bool:
+        """Whether the dataset has the same clips and labels in the same order, whatever the clips are now called."""
+        # Format 1 read a manifest's label 001 as 1.
+        spellings = dataset.classes, [plain_number(name) for name in dataset.classes]
+        return any(self.fingerprint == _fingerprint(dataset, classes) for classes in spellings)
+
+    def describes(self, dataset: Dataset) -> bool:
+        """Whether they are also in the same splits."""
+        same_splits = all(np.array_equal(clips, dataset.splits[name]) for name, clips in self.clips.items())
+        return same_splits and self.has_clips_of(dataset)
+
+
+def write_split(path: Path, dataset: Dataset, earlier: Sequence[SplitRecord]) -> None:
+    """A clip is a row [index, name, hash of each modality]."""
+    hashes = [[f"{digest:016x}" for digest in own if digest] for own in dataset.hashes.tolist()]
+    splits = {split: dataset.splits[split].tolist() for split in SPLITS}
+    marks = landmarks.landmarks_of(dataset.stores, range(len(dataset)))
+    content = {
+        "fingerprint": _fingerprint(dataset, dataset.classes),
+        "rule": dataset.split_rule,
+        "splits": {split: [[clip, dataset.names[clip], *hashes[clip]] for clip in splits[split]] for split in SPLITS},
+        "subjects": [] if dataset.subjects is None else dataset.subjects.tolist(),
+        "landmarks": base64.b64encode(marks.tobytes()).decode(),
+        "outlines": base64.b64encode(dataset.outlines.tobytes()).decode(),
+        "earlier": [record.content | {"earlier": []} for record in earlier],
+    }
+    files.write_json(path, content, indent=None)
+
+
+def _fingerprint(dataset: Dataset, classes: Sequence[str]) -> str:
     """Changes when any clip's content, label or place does."""
-    digest = hashlib.sha256("\n".join(dataset.classes).encode(errors="replace"))
+    digest = hashlib.sha256("\n".join(classes).encode(errors="replace"))
     for array in (dataset.hashes, dataset.labels):
         digest.update(array.tobytes())
     return digest.hexdigest()
 
 
-def write_split(path: Path, dataset: Dataset, inherited: np.ndarray) -> None:
-    """A clip is a row [index, name, hash of each modality]. `inherited` is what earlier runs learned from."""
-    digests = dataset.hashes
-    splits = {
-        split: [[index, dataset.names[index], *_spelled(digests[index])] for index in dataset.splits[split].tolist()]
-        for split in SPLITS
-    }
-    record = {"fingerprint": fingerprint(dataset), "rule": dataset.split_rule, "splits": splits}
-    files.write_json(path, record | {"inherited": _spelled(inherited)}, indent=None)
+def _parse_digests(texts: Sequence[str]) -> list[int]:
+    return np.array([int(text, 16) for text in texts], np.uint64).tolist()
 
 
-@dataclass(frozen=True)
-class SplitRecord:
-    fingerprint: str
-    rule: str
-    clips: dict[str, np.ndarray]
-    trained: np.ndarray  # content hashes of the training clips
-    seen: np.ndarray  # and also of the validation clips, and of all that the run's sources have seen
-
-    @staticmethod
-    def read(path: Path) -> "SplitRecord":
-        record = files.read_json(path)
-        with files.blaming(path, LookupError, TypeError, ValueError, OverflowError, what="damaged or unreadable"):
-            rows = {split: record["splits"][split] for split in SPLITS}
-            clips = {split: np.array([row[0] for row in rows[split]], np.int64) for split in SPLITS}
-            trained, validated = ([text for row in rows[split] for text in row[2:]] for split in ("train", "val"))
-            seen = _parsed([*trained, *validated, *record["inherited"]])
-            return SplitRecord(record["fingerprint"], record["rule"], clips, _parsed(trained), seen)
-
-    def describes(self, dataset: Dataset) -> bool:
-        """Whether the dataset has the same clips in the same splits, whatever they are now called."""
-        same_clips = self.fingerprint == fingerprint(dataset)
-        return same_clips and all(np.array_equal(clips, dataset.splits[name]) for name, clips in self.clips.items())
-
-
-def _spelled(digests: np.ndarray) -> list[str]:
-    return [f"{digest:016x}" for digest in digests.tolist() if digest]
-
-
-def _parsed(texts: list[str]) -> np.ndarray:
-    return np.array([int(text, 16) for text in texts], np.uint64)
+def _parse_marks(text: str) -> np.ndarray:
+    marks = np.frombuffer(base64.b64decode(text, validate=True), landmarks.MARK)
+    np.asarray_chkfinite(marks["point"])
+    return marks

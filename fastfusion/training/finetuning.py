@@ -1,9 +1,11 @@
 """Starts a model from another run's weights."""
 
+import numpy as np
 from torch import nn
 
 from fastfusion.errors import InputError
 from fastfusion.runs.folder import Run
+from fastfusion.runs.selection import places_in
 from fastfusion.settings import first_difference
 from fastfusion.tasks.base import Task, first_misfit
 
@@ -13,8 +15,8 @@ def start_from(source: Run, task: Task, model: nn.Module) -> str:
     if difference := first_difference(source.task.meaning(), task.meaning()):
         raise InputError(f"{source.folder}: was started with {difference}; fine-tuning needs the same setting")
     weights, new = dict(source.weights), model.state_dict()
-    shared = [name for name in task.classes if name in source.task.classes]
-    rows, source_rows = ([classes.index(name) for name in shared] for classes in (task.classes, source.task.classes))
+    places = places_in(source.task.classes, task.classes)
+    rows, source_rows = np.flatnonzero(places >= 0).tolist(), places[places >= 0].tolist()
     for key in (key for key in new if key.startswith(f"{task.head}.")):
         if key in weights and weights[key].shape[1:] == new[key].shape[1:]:
             new[key][rows] = weights[key][source_rows]
@@ -24,4 +26,4 @@ def start_from(source: Run, task: Task, model: nn.Module) -> str:
             f"{source.folder}: its model differs from this recipe's, first at '{name}'; copy its [model] keys"
         )
     model.load_state_dict(weights)
-    return f"Starting from {source.folder}, which knows {len(shared)} of these {len(task.classes)} classes."
+    return f"Starting from {source.folder}, which knows {len(rows)} of these {len(task.classes)} classes."

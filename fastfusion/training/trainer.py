@@ -19,11 +19,9 @@ from fastfusion.runs.selection import (
     SPLIT_KEYS,
     Selection,
     Split,
-    apply_split,
-    load_data,
-    seen_by,
+    records_of,
+    split_data,
     with_data_path,
-    withhold_seen,
 )
 from fastfusion.runs.split_record import SplitRecord, write_split
 from fastfusion.runtime import hardware
@@ -44,9 +42,10 @@ _FREE_KEYS = ("description", "device", "cuda_graph", "checkpoint_seconds", "repo
 def train_run(recipe: Recipe, folder: Path, world: World, monitor: Monitor, *, resume: bool) -> dict[str, Any]:
     """Trains, evaluates and reports into `folder`, and returns the contents of its metrics.json."""
     recipe = world.on_leader(lambda: _look_into(folder, recipe, resume))
+    begun = world.on_leader(lambda: SplitRecord.read(folder / SPLIT) if (folder / SPLIT).exists() else None)
 
     # Everything that the user's input can break comes before the folder is made, so that they can simply try again.
-    task, dataset, lender = prepare(recipe, world)
+    task, dataset, lender = prepare(recipe, world, begun)
     if finished := world.on_leader(lambda: _earlier_result(folder, recipe, dataset)):
         monitor.say(f"{folder} is already finished.")
         return finished
@@ -58,7 +57,7 @@ def train_run(recipe: Recipe, folder: Path, world: World, monitor: Monitor, *, r
 
     with ExitStack() as stack:
         world.on_leader(lambda: stack.enter_context(claimed(folder)))
-        world.on_leader(lambda: _begin(folder, recipe, dataset, seen_by(lender), resume))
+        world.on_leader(lambda: _begin(folder, recipe, dataset, records_of(lender), resume))
         checkpoints = Checkpoints(folder / CHECKPOINT, recipe.checkpoint_seconds)
         loop = Loop(learner, dataset, checkpoints, checkpoints.restore(learner), monitor)
         monitor.say(_plan(loop))
@@ -68,17 +67,17 @@ def train_run(recipe: Recipe, folder: Path, world: World, monitor: Monitor, *, r
     return results
 
 
-def prepare(recipe: Recipe, world: World) -> tuple[Task, Dataset, Run | None]:
+def prepare(recipe: Recipe, world: World, begun: SplitRecord | None = None) -> tuple[Task, Dataset, Run | None]:
     """The task, the data as the run will split it, and the run that lends its first weights."""
     if recipe.batch_size % world.size:
         raise InputError(f"batch_size {recipe.batch_size} cannot be shared equally among {world.size} processes")
-    dataset = apply_split(recipe, load_data(recipe))
-    if len(dataset.classes) < 2:
-        raise InputError(f"{recipe.data.path}: has one class, '{dataset.classes[0]}'; training needs at least two")
     family = task_class(recipe.task)
     lender = Run.open(source) if (source := family.lender_folder(recipe)) is not None else None
+    dataset = split_data(recipe, records_of(lender), begun)
+    if len(dataset.classes) < 2:
+        raise InputError(f"{recipe.data.path}: has one class, '{dataset.classes[0]}'; training needs at least two")
     task = family.for_dataset(recipe, dataset, dataset.splits["train"], lender)
-    return task, withhold_seen(dataset, seen_by(lender)), lender
+    return task, dataset, lender
 
 
 def _look_into(folder: Path, recipe: Recipe, resume: bool) -> Recipe:
@@ -137,9 +136,9 @@ def _notes(learner: Learner, dataset: Dataset) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _begin(folder: Path, recipe: Recipe, dataset: Dataset, inherited: np.ndarray, resume: bool) -> None:
+def _begin(folder: Path, recipe: Recipe, dataset: Dataset, earlier: list[SplitRecord], resume: bool) -> None:
     check_vacant(folder, SPLIT, resume=resume)  # again, now that the folder is ours
-    write_split(folder / SPLIT, dataset, inherited)  # first, because it marks the folder as a run's
+    write_split(folder / SPLIT, dataset, earlier)  # first, because it marks the folder as a run's
     files.write_atomically(folder / RECIPE, settings.to_toml(recipe))
 
 

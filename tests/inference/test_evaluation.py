@@ -19,8 +19,8 @@ def test_after_clips_are_added_no_training_clip_is_scored(clips, tmp_path):
     folder = shutil.copytree(clips, tmp_path / "clips", ignore=shutil.ignore_patterns("*.csv"))
     results = train(tmp_path / "run", folder, "data.channels=xyz")
     tested = set(training.evaluate(tmp_path / "run").selection.names)
-    for file in sorted(folder.glob("*/*.npy"))[:5]:
-        np.save(file.with_name(f"added_{file.name}"), np.load(file)[::2])
+    for number, file in enumerate(sorted(folder.glob("*/*.npy"))[:5]):
+        np.save(file.with_name(f"added_subject9_trial{number}.npy"), np.load(file)[::2])
     selection = training.evaluate(tmp_path / "run").selection
     assert {name for name in selection.names if "added_" not in name} == tested
     assert len(selection.names) == len(tested) + 5

@@ -9,6 +9,7 @@ from fastfusion.errors import InputError
 from fastfusion.settings import NOT_EMPTY, Count, Natural, NonNegative, Settings, between
 
 Modality = Literal["skeleton", "inertial", "rgb"]
+SplitBy = Literal["subject", "clip"]
 Channels = Literal["xy", "xyz", "xyc", "xyzc"]
 
 MODALITIES: tuple[Modality, ...] = get_args(Modality)
@@ -21,6 +22,7 @@ class LoadOptions(Settings):
     split: str | None = None
     test_share: Annotated[float, between(0, 0.9)] = 0.2
     split_seed: Natural = 0
+    split_by: SplitBy | None = None
     layout: str | layouts.Layout | dict | None = None
     channels: Channels | None = None
     persons: Annotated[int, between(1, MAX_PERSONS)] | None = None

@@ -27,6 +27,7 @@ class Recording:
         tracks: [P,T], for files in which a body's place changes between frames: which track each pose belongs to.
         rows_uncertain: whether the file has empty rows that may or may not have been counted as frames.
         sensors: the names of inertial channels, where the files say.
+        whole: the recording that this one was cut from, if any.
         layout: the one whose joints the file names, if any.
     """
 
@@ -39,6 +40,7 @@ class Recording:
     rows_uncertain: bool = False
     sensors: tuple[str, ...] = ()
     layout: Layout | None = None
+    whole: "Recording | None" = None
 
     @property
     def frames(self) -> int:
@@ -46,7 +48,9 @@ class Recording:
 
     def cut(self, start: int, end: int) -> "Recording":
         values, tracks = self.values[:, start:end], None if self.tracks is None else self.tracks[:, start:end]
-        return dataclasses.replace(self, values=values, tracks=tracks, times=None, frame_numbers=None)
+        return dataclasses.replace(
+            self, values=values, tracks=tracks, times=None, frame_numbers=None, whole=self.whole or self
+        )
 
     def with_channels(self, wanted: str) -> "Recording":
         """Keeps these channels. Three channels that the file does not name are taken to be the ones wanted."""

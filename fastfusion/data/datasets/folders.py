@@ -6,6 +6,7 @@ import re
 import statistics
 import unicodedata
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,16 +14,17 @@ from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split, natur
 from fastfusion.data.core.sources import Source, is_clutter
 from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.data.datasets.sides import describe_sides, side_named
-from fastfusion.data.formats.names import MODALITY_WORDS, SENSOR_WORD
+from fastfusion.data.formats.names import MODALITY_WORDS, SENSOR_WORD, SENSORS, sensor_rank
 from fastfusion.data.formats.registry import FileReader, modality_of
 from fastfusion.data.formats.tables import table
+from fastfusion.data.splits import PERSON_WORDS
 from fastfusion.errors import InputError
 
 _WORDS = "|".join(word.pattern for word in MODALITY_WORDS.values())
 # A whole word, which may follow another in camelCase.
 _MODALITY_WORD = re.compile(rf"(?:(?<![^\W\d_])|(?<=[a-z])(?=[A-Z]))(?i:{_WORDS})(?![^\W\d_])")
-_SUBJECT_IN_NAME = re.compile(r"(?<![a-z])(?:subject|subj|participant)[-_ ]?0*([0-9]+)", re.IGNORECASE)
-_SUBJECT_FOLDER = re.compile(r"(?:subject|subj|participant|person|user|s|p)[-_ ]?0*([0-9]+)", re.IGNORECASE)
+_RATE = re.compile(r"[0-9]+([.,][0-9]+)?[-_ ]?(hz|fps)(?![a-z])", re.IGNORECASE)
+_SUBJECT_FOLDER = re.compile(rf"(?:{PERSON_WORDS}|s|p)[-_ ]?0*([0-9]+)", re.IGNORECASE)
 _PAPERWORK = re.compile(r"readme|licen[cs]e|notes?|meta|metadata|annotations?|labels|classes", re.IGNORECASE)
 
 Parts = tuple[str, ...]
@@ -30,7 +32,7 @@ Parts = tuple[str, ...]
 
 @dataclass(frozen=True)
 class _Spot:
-    """Where a clip lies. `name` is its path below the class folder."""
+    """Where a file or a clip lies. `name` is its path below the class folder."""
 
     side: str | None
     subject_folder: str | None
@@ -65,7 +67,7 @@ def _find(place: Place) -> dict[Parts, Source]:
 
 
 def _locate(parts: Parts, source: Source, reader: FileReader) -> tuple[_Spot, str | None]:
-    """A file's clip, and its modality if the path says."""
+    """Where a file lies, and its modality if the path says."""
     folders, side, subject, kind = [folder.strip() for folder in parts[:-1]], None, None, ""
     while len(folders) > 1 and (
         side_named(folders[0]) or _MODALITY_WORD.fullmatch(folders[0]) or _SUBJECT_FOLDER.fullmatch(folders[0])
@@ -79,9 +81,7 @@ def _locate(parts: Parts, source: Source, reader: FileReader) -> tuple[_Spot, st
             f"If {folders[0]} is a class, list the clips in a manifest.csv"
         )
     name = "/".join([*folders[1:], parts[-1].rpartition(".")[0]])
-    # The files of one clip differ only in the word that names their modality.
-    clip = re.sub(r"[-_ ./]*\0[-_ ./]*", "_", _MODALITY_WORD.sub("\0", name)).strip("_") or "clip"
-    return _Spot(side, subject, folders[0], clip), reader.modality_by_name(source, f"{kind}/{name}")
+    return _Spot(side, subject, folders[0], name), reader.modality_by_name(source, f"{kind}/{name}")
 
 
 def _unnamed_modalities(sources: list[Source], reader: FileReader) -> dict[str, str]:
@@ -92,6 +92,46 @@ def _unnamed_modalities(sources: list[Source], reader: FileReader) -> dict[str, 
     sniff = reader.modality_by_contents
     samples = {suffix: map(sniff, found[:: len(found) // 7 + 1]) for suffix, found in by_suffix.items()}
     return {suffix: statistics.mode([*filter(None, sample)] or ["skeleton"]) for suffix, sample in samples.items()}
+
+
+def without_modality(name: str, *, or_rate: bool = False) -> str:
+    """What the files of one clip have in common: their name without the word for their modality."""
+    marked = _MODALITY_WORD.sub("\0", _RATE.sub("\0", name) if or_rate else name)
+    return re.sub(r"[-_ ./]*\0[-_ ./\0]*", "_", marked).strip("_") or "clip"
+
+
+def _paired(files: list[tuple[Source, _Spot, str]]) -> Clips:
+    """Where the word for the modality is not all that differs, devices add each sensor's rate or settings after it."""
+
+    def by(common: Callable[[str], str]) -> Clips:
+        clips: Clips = defaultdict(lambda: defaultdict(list))
+        for source, spot, modality in files:
+            clips[_Spot(spot.side, spot.subject_folder, spot.label, common(spot.name))][modality].append(source)
+        return clips
+
+    plain = by(without_modality)
+    if len(plain) < len(files) or len({(modality, sensor_rank(source.stem)) for source, _, modality in files}) < 2:
+        return plain
+    for clips in (
+        by(lambda name: without_modality(name, or_rate=True)),
+        by(lambda name: _MODALITY_WORD.split(name)[0].strip("-_ ./") or name),
+    ):
+        parts = [[sensor_rank(source.stem) for source in own] for clip in clips.values() for own in clip.values()]
+        if len(clips) < len(files) and all(len(set(ranks)) == len(ranks) for ranks in parts):
+            return clips
+    return plain
+
+
+def _check_sensors(origin: object, clips: Clips) -> None:
+    """Files of different sensors that found no partner would share channels, and fall on both sides of a split."""
+    signals = [clip["inertial"] for clip in clips.values() if "inertial" in clip]
+    lone = [(rank, own[0]) for own in signals if len(own) == 1 and (rank := sensor_rank(own[0].stem)) < len(SENSORS)]
+    if len(examples := dict(reversed(lone))) > 1 and 2 * len(lone) > len(signals):
+        raise InputError(
+            f"{origin}: {' and '.join(source.name for source in examples.values())} are of different sensors, and no "
+            "names show which files belong together. Give a recording's files one name apart from the sensor's, "
+            "put them in a folder of their own, or list them in one row of a manifest.csv"
+        )
 
 
 def _without_other_sensors(clips: Clips) -> Clips:
@@ -118,11 +158,11 @@ def _check_classes(origin: object, clips: Clips) -> None:
 
 
 def _provenance(spot: _Spot, place: Place) -> tuple[str | None, str | None]:
-    """The subject and the recording, as far as the path tells."""
+    """The subject and the recording, as far as a benchmark's name or a folder tells."""
     if found := place.provenance(spot.name.rpartition("/")[2]):
         return found
     folder = spot.subject_folder or spot.name.rpartition("/")[0].partition("/")[0]
-    match = _SUBJECT_FOLDER.fullmatch(folder) or _SUBJECT_IN_NAME.search(spot.name)
+    match = _SUBJECT_FOLDER.fullmatch(folder)
     return match[1] if match else None, None
 
 
@@ -131,11 +171,10 @@ def _catalogue(place: Place, paths: dict[Parts, Source]) -> Catalogue:
     choose_split(origin, place.split)
     located = [(source, *_locate(parts, source, reader)) for parts, source in paths.items()]
     unnamed = _unnamed_modalities([source for source, _, modality in located if modality is None], reader)
-    clips: Clips = defaultdict(lambda: defaultdict(list))
-    for source, spot, modality in located:
-        clips[spot][modality or unnamed[source.suffix]].append(source)
-    clips = _without_other_sensors(clips)
+    files = [(source, spot, modality or unnamed[source.suffix]) for source, spot, modality in located]
+    clips = _without_other_sensors(_paired(files))
     _check_classes(origin, clips)
+    _check_sensors(origin, clips)
 
     entries = []
     for spot, sources in clips.items():

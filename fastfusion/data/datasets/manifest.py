@@ -16,14 +16,15 @@ import numpy as np
 from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split
 from fastfusion.data.core.recording import RawClip
 from fastfusion.data.core.sources import Source
+from fastfusion.data.datasets.folders import without_modality
 from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.data.datasets.sides import describe_sides, side_named
 from fastfusion.data.datasets.spans import Span
-from fastfusion.data.formats.names import SENSOR_WORD, sensor_rank, words
+from fastfusion.data.formats.names import SENSOR_WORD, SENSORS, sensor_rank, words
 from fastfusion.data.formats.registry import FileReader
 from fastfusion.data.formats.tables.flat_rows import NARROWEST_SKELETON
 from fastfusion.data.formats.tables.table import SUFFIXES, Table, read_table
-from fastfusion.data.splits import linked
+from fastfusion.data.splits import PERSON_WORDS, linked, plain_number
 from fastfusion.errors import InputError
 
 _COLUMNS = {
@@ -45,10 +46,13 @@ Files = tuple[tuple[str, tuple[Source, ...]], ...]
 
 def _roles(header: Iterable[str]) -> dict[str, list[int]]:
     """The columns with each role. Those with none are under ""."""
-    roles = defaultdict(list)
-    for column, name in enumerate(header):
+    roles, names = defaultdict(list), list(header)
+    for column, name in enumerate(names):
         key = "".join(words(name))
         roles[next((role for role, pattern in _COLUMNS.items() if re.fullmatch(pattern, key)), "")].append(column)
+    people = [c for c in roles.get("", ()) if re.fullmatch(rf"({PERSON_WORDS})(id)?", "".join(words(names[c])))]
+    if people and "subject" not in roles:
+        roles["subject"].append(roles[""].pop(roles[""].index(people[0])))
     return dict(roles)
 
 
@@ -107,18 +111,20 @@ class _Manifest:
                 raise table.error(row, 0, "the header is repeated")
 
     def names(self, role: str, *, required: bool = True) -> list[str | None]:
-        """A column of names, in which 1, 01 and 1.0 are the same. Names that differ only in case are refused."""
+        """A column of names as they are written, but for a spreadsheet's 1.0. The subjects 1 and 01 are the same."""
         if role not in self.roles or not (required or any(self.table.texts(self.roles[role][0]))):
             return [None] * len(self.table.rows)
-        column, names, spellings = self.roles[role][0], list[str | None](), dict[str, str]()
+        column, names, spellings = self.roles[role][0], list[str](), dict[str, str]()
         for row, text in enumerate(self.table.texts(column)):
-            name = re.sub(r"^0*([0-9]+)([.,]0*)?$", r"\1", " ".join(unicodedata.normalize("NFC", text).split()))
+            name = re.sub(r"^([0-9]+)[.,]0*$", r"\1", " ".join(unicodedata.normalize("NFC", text).split()))
             if not name or name.lower() in ("nan", "n/a", "#n/a", "null"):  # "none" may be a class
                 raise self.table.error(row, column, f"the {role} is missing")
-            if role != "split" and spellings.setdefault(name.casefold(), name) != name:
-                raise self.table.error(row, column, f"{name!r} is also written {spellings[name.casefold()]!r}; use one")
+            other = spellings.setdefault(plain_number(name).casefold(), name)
+            if other != name and role != "split" and (role == "label" or not name.isdecimal()):
+                raise self.table.error(row, column, f"{name!r} is also written {other!r}; use one")
             names.append(name)
-        return names
+        shortest = {plain_number(name): name for name in sorted(set(names), key=len, reverse=True)}
+        return [shortest[plain_number(name)] for name in names]
 
     def side(self, row: int, name: str | None) -> str | None:
         if name is not None and not side_named(name):
@@ -226,15 +232,17 @@ def _against_folders(place: Place, source: Source, entries: list[Entry], listed:
 def _ties(files: list[Files], spans: list[Span | None], recordings: list[str | None]) -> list[list[Hashable]]:
     """For each row, keys that it shares with the rows of the same recording.
 
-    Those are the rows that use one of its files. A recording column overrides that, but not for spans that overlap.
+    Those are the rows that use one of its files, or another sensor's file of the same name. A recording column
+    overrides that, but not for spans that overlap.
     """
     ties: list[list[Hashable]] = [[recording] if recording else [] for recording in recordings]
-    real_path, users = functools.cache(lambda source: os.path.realpath(str(source))), defaultdict(list)
+    known_by, users = functools.cache(_identities), defaultdict(list)
     for row, (own, span) in enumerate(zip(files, spans, strict=True)):
         extent = (span.start, span.end) if span and recordings[row] else (0, math.inf)
         for _, sources in own:
             for source in sources:
-                users[real_path(source)].append((*extent, row))
+                for identity in known_by(source):
+                    users[identity].append((*extent, row))
     for file, extents in users.items():
         reach, stretch = -math.inf, 0
         for start, end, row in sorted(extents):
@@ -242,6 +250,13 @@ def _ties(files: list[Files], spans: list[Span | None], recordings: list[str | N
             reach = max(reach, end)
             ties[row].append((file, stretch))
     return ties
+
+
+def _identities(source: Source) -> list[str]:
+    real_path = os.path.realpath(str(source))
+    if sensor_rank(source.stem) == len(SENSORS):
+        return [real_path]
+    return [real_path, f"{source.folder}\0{without_modality(source.stem, or_rate=True)}"]
 
 
 def _check_recordings(source: Source, entries: list[Entry]) -> None:

@@ -1,12 +1,14 @@
 """Reading a catalogue's clips into stores, a few at a time."""
 
 import dataclasses
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +19,13 @@ from fastfusion.data.cleaning.steps import clean
 from fastfusion.data.core.catalogue import Catalogue, DamagedDatasetError, Entry, natural_order
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.options import MODALITIES, LoadOptions
-from fastfusion.data.core.recording import NoBodyError, RawClip
+from fastfusion.data.core.recording import NoBodyError, RawClip, Recording
 from fastfusion.data.core.sources import Video
 from fastfusion.data.core.store import StoreWriter
+from fastfusion.data.landmarks import MARK, outline_of
 from fastfusion.data.loading import notes as wording
 from fastfusion.data.loading.dataset import Clips, Dataset
+from fastfusion.data.loading.provenance import provenance_of
 from fastfusion.data.splits import digests_of
 from fastfusion.errors import InputError
 
@@ -36,6 +40,7 @@ class _Cleaned:
     inertial: np.ndarray | None
     video: Video | None
     digests: tuple[int, int, int]
+    outlines: list[np.ndarray]
     anomalies: Counter[str]
 
 
@@ -45,6 +50,7 @@ class ClipsBuilder:
     def __init__(self, clip_format: ClipFormat, folder: Path | None = None) -> None:
         self.format = clip_format
         self.anomalies: Counter[str] = Counter()
+        self._outline_of = functools.lru_cache(maxsize=2)(outline_of)  # a recording's spans come together
         self._names: list[str] = []
         self._videos: list[Video | None] = []
         layout, sensors = clip_format.layout, clip_format.inertial_channels
@@ -58,7 +64,10 @@ class ClipsBuilder:
         anomalies: Counter[str] = Counter()
         skeleton = clean(raw.skeleton, skeleton_steps(self.format), anomalies) if raw.skeleton else None
         inertial = clean(raw.inertial, inertial_steps(self.format), anomalies) if raw.inertial else None
-        return _Cleaned(skeleton, inertial, raw.rgb, digests_of(raw), anomalies)
+        wholes: list[Recording | Video] = [part.whole for part in (raw.skeleton, raw.inertial) if part and part.whole]
+        if not wholes and raw.rgb and raw.rgb != Video(raw.rgb.source):
+            wholes.append(raw.rgb)
+        return _Cleaned(skeleton, inertial, raw.rgb, digests_of(raw), list(map(self._outline_of, wholes)), anomalies)
 
     def append(self, name: str, clip: _Cleaned) -> None:
         self._names.append(name)
@@ -100,7 +109,7 @@ def assemble(
         except InputError as error:
             return type(error)(str(error))  # without its traceback, which holds the file's contents
 
-    kept, digests, damaged = [], [], {}
+    kept, digests, outlines, damaged = list[Entry](), [], [], {}
     for done, (entry, clip) in enumerate(zip(entries, _map(read, entries, catalogue.parallel), strict=True), 1):
         if progress:
             progress(done, len(entries))
@@ -110,6 +119,7 @@ def assemble(
             damaged[str(clip)] = True
         else:
             builder.append(entry.name, clip)
+            outlines += [(len(kept), mark["radius"], mark["point"]) for marks in clip.outlines for mark in marks]
             kept.append(entry)
             digests.append(clip.digests)
     builder.anomalies["damaged_files"] = len(damaged)
@@ -119,8 +129,25 @@ def assemble(
     if not kept:
         raise InputError(f"{origin}: no clip is usable. {' '.join(clips.notes)}")
 
-    dataset = _labelled(clips, catalogue, kept, np.array(digests, np.uint64))
-    notes = [*catalogue.notes, *clips.notes, *(f"Skipped {damage}" for damage in wording.by_cause(damaged))]
+    provenance = provenance_of(kept, options.split_by, is_benchmark=catalogue.format is not None)
+    dataset = Dataset(
+        **vars(clips),
+        **_labels_and_splits(catalogue, kept),
+        origin=str(origin),
+        kind=catalogue.kind,
+        subjects=np.array(provenance.subjects) if provenance.subjects else None,
+        suspicion=provenance.suspicion,
+        split_by=options.split_by,
+        recordings=np.array(provenance.recordings),
+        hashes=np.array(digests, np.uint64),
+        outlines=np.array(outlines, MARK),
+    )
+    notes = [
+        *catalogue.notes,
+        *provenance.notes,
+        *clips.notes,
+        *(f"Skipped {damage}" for damage in wording.by_cause(damaged)),
+    ]
     notes += [f"{n:,} of {len(kept):,} clips lack {name}." for name in modalities if (n := (~clips.has(name)).sum())]
     notes += wording.split(dataset, catalogue.expected_counts)
     inferred = [] if clip_format or catalogue.format else wording.inferred(clips.format)
@@ -153,7 +180,7 @@ def _map(
             yield from pool.map(read, entries[start : start + _CLIPS_IN_FLIGHT])
 
 
-def _labelled(clips: Clips, catalogue: Catalogue, entries: list[Entry], digests: np.ndarray) -> Dataset:
+def _labels_and_splits(catalogue: Catalogue, entries: list[Entry]) -> dict[str, Any]:
     used = {entry.label for entry in entries}
     classes = tuple(name for name in catalogue.classes or sorted(used, key=natural_order) if name in used)
     numbers = {name: number for number, name in enumerate(classes)}
@@ -161,15 +188,10 @@ def _labelled(clips: Clips, catalogue: Catalogue, entries: list[Entry], digests:
     splits = {side: np.flatnonzero(sides == side) for side in ("train", "val", "test")}
     if "val" not in sides:
         del splits["val"]
-    return Dataset(
-        **vars(clips),
-        kind=catalogue.kind,
-        classes=classes,
-        labels=np.array([numbers[entry.label] for entry in entries], np.int64),
-        subjects=np.array([entry.subject for entry in entries]) if all(entry.subject for entry in entries) else None,
-        recordings=np.array([entry.recording or entry.name for entry in entries]),
-        hashes=digests,
-        splits=splits,
-        split_given=bool(len(splits["test"])),
-        split_rule=catalogue.split_rule or "",
-    )
+    return {
+        "classes": classes,
+        "labels": np.array([numbers[entry.label] for entry in entries], np.int64),
+        "splits": splits,
+        "split_given": bool(len(splits["test"])),
+        "split_rule": catalogue.split_rule or "",
+    }

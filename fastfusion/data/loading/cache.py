@@ -20,15 +20,15 @@ from fastfusion.data.core.store import ClipStore, map_rows
 from fastfusion.data.datasets import detect
 from fastfusion.data.formats import registry
 from fastfusion.data.loading.dataset import Dataset
+from fastfusion.data.splits import Suspicion
 from fastfusion.errors import InputError
 
 _ENTRIES_FOR_EACH_DATASET = 4
 _STORES = ("skeleton", "inertial")
 _DATA = Path(__file__).parents[1]
+_PARTS = ("core", "formats", "datasets", "cleaning", "loading", "landmarks.py", "splits.py", "../layouts.py")
 # Taken at import, so that it is of the code that runs even if the files are then upgraded.
-_OWN_CODE = code_hash(
-    [_DATA / name for name in ("core", "formats", "datasets", "cleaning", "loading", "splits.py", "../layouts.py")]
-) + stamp(_native.__file__)
+_OWN_CODE = code_hash([_DATA / name for name in _PARTS]) + stamp(_native.__file__)
 
 Stamps = dict[str, str]
 
@@ -167,4 +167,5 @@ def _read(folder: Path, state: str) -> Dataset:
     fields["format"], fields["classes"] = ClipFormat.from_dict(fields["format"]), tuple(fields["classes"])
     fields["splits"] = {name: fields.pop(name) for name in fields["splits"]}
     fields["videos"] = [v and Video(Source(Path(v[0]), v[1]), v[2], v[3]) for v in fields["videos"]] or None
+    fields["suspicion"] = fields["suspicion"] and Suspicion(*fields["suspicion"])
     return Dataset(**fields)

@@ -1,15 +1,16 @@
 """Cleaned clips, and the labels and splits that make them a dataset."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fastfusion.data import splits
+from fastfusion.data import landmarks, splits
 from fastfusion.data.core.clip_format import ClipFormat
-from fastfusion.data.core.options import MODALITIES
+from fastfusion.data.core.options import MODALITIES, SplitBy
 from fastfusion.data.core.sources import Video
 from fastfusion.data.core.store import ClipStore
+from fastfusion.errors import InputError
 from fastfusion.settings import check_choice
 
 
@@ -40,6 +41,10 @@ class Clips:
     def modalities(self) -> tuple[str, ...]:
         return tuple(modality for modality in MODALITIES if self.has(modality).any())
 
+    @property
+    def stores(self) -> tuple[ClipStore | None, ClipStore | None]:
+        return self.skeleton, self.inertial
+
     def has(self, modality: str) -> np.ndarray:
         """bool [N]: which clips have this modality."""
         check_choice("modality", modality, MODALITIES)
@@ -53,22 +58,30 @@ class Clips:
 class Dataset(Clips):
     """
     Attributes:
+        origin: the data's path, for messages.
         kind: the reader that recognised the data.
         labels: int64 [N], positions in `classes`.
         subjects: str [N], where they are known.
+        suspicion: where they are not, but the clips' names suggest them.
+        split_by: the option of that name.
         recordings: str [N]. Clips that were cut from one recording share a value.
         hashes: uint64 [N,3], each clip's `splits.digests_of`.
+        outlines: for the clips that were cut from longer recordings, `landmarks.outline_of` those.
         splits: clip indices under "train", "test" and, where the data gives one, "val".
         split_given: False if the test clips were held out at random.
         split_rule: a sentence that says how the clips were split.
     """
 
+    origin: str
     kind: str
     classes: tuple[str, ...]
     labels: np.ndarray
     subjects: np.ndarray | None
+    suspicion: splits.Suspicion | None
+    split_by: SplitBy | None
     recordings: np.ndarray
     hashes: np.ndarray
+    outlines: np.ndarray
     splits: dict[str, np.ndarray]
     split_given: bool
     split_rule: str
@@ -94,10 +107,51 @@ class Dataset(Clips):
 
         Whole subjects are held out if they are known, else a share of each class. A recording stays on one side.
         Nothing is held out if that would leave a class without clips.
+
+        Raises:
+            InputError: if what seem to be people would be on both sides, and `split_by` has not allowed that.
         """
         indices = np.asarray(indices, np.int64)
-        subjects = None if self.subjects is None else self.subjects[indices]
-        held, rule = splits.hold_out(
-            self.labels[indices], subjects, self.recordings[indices], self.digests()[indices], share, seed
-        )
+        labels, recordings, digests = self.labels[indices], self.recordings[indices], self.digests()[indices]
+        subjects = None if self.subjects is None or self.split_by == "clip" else self.subjects[indices]
+        if share and (subjects is None or len(np.unique(subjects)) < 2):
+            recordings = self._with_overlaps(indices)
+        reason = 'data.split_by is "clip"' if self.split_by == "clip" else "subjects are not known"
+        held, rule = splits.hold_out(labels, subjects, recordings, digests, share, seed, reason)
+        if held.any() and self.split_by != "clip":
+            self._check_people(indices[~held], indices[held])
         return indices[~held], indices[held], rule
+
+    def with_test_split(self, share: float, seed: int) -> "Dataset":
+        """The dataset with some training clips held out for testing, unless the data gives a test split."""
+        if self.split_given:
+            return self
+        train, test, rule = self.hold_out(self.splits["train"], share, seed)
+        rule = f"The data gives no test split: {rule}."
+        return replace(self, splits=self.splits | {"train": train, "test": test}, split_rule=rule)
+
+    def _with_overlaps(self, clips: np.ndarray) -> np.ndarray:
+        """These clips' recordings, where clips that share frames are one recording whatever their names."""
+        keys: dict[int, list[Hashable]] = {clip: [self.recordings[clip]] for clip in clips.tolist()}
+        for pair in landmarks.overlaps(self.stores, clips):
+            for clip in pair:
+                keys[clip].append(pair)
+        return np.array(splits.linked(keys[clip] for clip in clips.tolist()))
+
+    def _check_people(self, kept: np.ndarray, held: np.ndarray) -> None:
+        if self.suspicion:
+            people, cause = np.array(self.suspicion.subjects), self.suspicion.reason
+            other_way = 'set data.split_by to "subject" to hold out whole people'
+        elif self.subjects is not None:
+            people, cause = self.subjects, "no subject can be held out without losing a class"
+            other_way = "choose data.test_subjects or data.validation_subjects"
+        elif self.split_by == "subject":
+            raise InputError(f"{self.origin}: data.split_by needs subjects, and none are named; add a 'subject' column")
+        else:
+            return
+        first, second = (set(people[clips].tolist()) - {""} for clips in (kept, held))
+        if first & second and len(first | second) > 1:
+            raise InputError(
+                f"{self.origin}: {cause}. A split by clip would score people whom the model has seen: {other_way}, "
+                'or set data.split_by to "clip" to split by clip all the same'
+            )

@@ -68,8 +68,4 @@ def load(
             dataset = cache.get([settings, format and format.to_dict()], build)
     if dataset is None:
         dataset, _ = build(None)
-    if dataset.split_given:
-        return dataset
-    train, test, rule = dataset.hold_out(dataset.splits["train"], options.test_share, options.split_seed)
-    splits = dataset.splits | {"train": train, "test": test}
-    return dataclasses.replace(dataset, splits=splits, split_rule=f"The data gives no test split: {rule}.")
+    return dataset.with_test_split(options.test_share, options.split_seed)

@@ -1,0 +1,131 @@
+"""Recognising recorded frames again after they were cut at other places, rounded, renamed or moved.
+
+A mark sums up a few consecutive frames as a point. Two takes of one movement differ at least by the sensor's noise, and
+a copy by far less, so two marks are of the same frames if they lie within a small share of that noise. A run keeps a
+few marks of each clip, its landmarks, and every position of a new clip is looked up among them.
+
+Runs record the points, so their definition must not change.
+"""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from fastfusion.data.core.recording import Recording
+from fastfusion.data.core.sources import Video
+from fastfusion.data.core.store import ClipStore
+from fastfusion.data.splits import video_key
+
+_SIZE = 12
+MARK = np.dtype([("clip", "<i4"), ("radius", "<f4"), ("point", "<f4", _SIZE)])
+
+_NO_MARKS = np.empty(0, MARK)
+_WINDOW, _BODY_WINDOW, _JOINTS_OF_A_BODY = 16, 4, 8  # a frame of a whole body says more than one of a sensor
+_SHARE_OF_JITTER, _SHARE_OF_PACE = 0.02, 0.002  # these make up a mark's radius
+_SHARE_WHEN_UNROUNDED = 0.2  # of the radius
+_FRAMES_PER_LANDMARK, _LANDMARKS_PER_CLIP = 32, 3
+
+
+def marks_of(stores: Sequence[ClipStore | None], clip: int) -> Iterator[np.ndarray]:
+    """For the skeleton store and the inertial one, a mark at each of the clip's positions."""
+    for store, is_body in zip(stores, (True, False), strict=True):
+        if store is None or not store.frames[clip]:
+            continue
+        frames = _poses(store[clip][0]) if is_body else store[clip][0, :, 0].astype(np.float64)
+        frames = frames[np.diff(frames, axis=0, prepend=np.nan).any(1)]  # a repeated frame says nothing new
+        window = _BODY_WINDOW if store.joints >= _JOINTS_OF_A_BODY else _WINDOW
+        if len(frames) >= window:
+            over_time, over_channels = _basis(window, frames.shape[1])
+            points = np.einsum("tkw,wk->tk", sliding_window_view(frames @ over_channels, window, 0), over_time)
+            pace, jitter = (sliding_window_view(_change(frames, order), window - order) for order in (1, 2))
+            yield _marks(clip, points, pace, jitter)
+
+
+def landmarks_of(stores: Sequence[ClipStore | None], clips: Iterable[int]) -> np.ndarray:
+    """From each stretch of each clip, the mark that rounding is least likely to spoil."""
+    chosen = [_NO_MARKS]
+    for marks in (marks for clip in clips for marks in marks_of(stores, clip)):
+        stretch = min(max(len(marks) // _LANDMARKS_PER_CLIP, 1), _FRAMES_PER_LANDMARK)
+        radii = marks["radius"][: len(marks) // stretch * stretch].reshape(-1, stretch)
+        chosen.append(marks[radii.argmax(1) + stretch * np.arange(len(radii))])
+    return np.concatenate(chosen)
+
+
+def outline_of(recording: Recording | Video) -> np.ndarray:
+    """One mark of frames from all over a recording, by which spans that do not overlap are known to be parts of it."""
+    if isinstance(recording, Video):
+        return np.array([(0, 0.5, list(hashlib.sha256(video_key(Video(recording.source))).digest()[:_SIZE]))], MARK)
+    values = recording.values[0].reshape(recording.frames, -1)
+    rows = np.linspace(0, recording.frames - 3, _WINDOW).astype(int) + np.arange(3)[:, None]
+    frames = np.nan_to_num(values[rows.clip(0, recording.frames - 1)], posinf=0, neginf=0).astype(np.float64)
+    over_time, over_channels = _basis(_WINDOW, values.shape[1])
+    point = (frames[0] @ over_channels * over_time).sum(0, keepdims=True)
+    return _marks(0, point, _change(frames, 1)[:1], _change(frames, 2))
+
+
+class Finder:
+    """Looks marks up among known ones."""
+
+    def __init__(self, known: np.ndarray) -> None:
+        from scipy.spatial import KDTree
+
+        # The tree would compare a point with every one of its copies.
+        points, first = np.unique(known["point"], axis=0, return_index=True)
+        self._clips, self._tree = known["clip"][first], KDTree(points)
+
+    def clips_with(self, marks: np.ndarray) -> np.ndarray:
+        """For each mark, a known clip that has it, or −1."""
+        clips = np.full(len(marks), -1)
+        if (hits := self._tree.query_ball_point(marks["point"], marks["radius"], return_length=True) > 0).any():
+            clips[hits] = self._clips[self._tree.query(marks["point"][hits])[1]]
+        return clips
+
+
+def overlaps(stores: Sequence[ClipStore | None], clips: np.ndarray) -> set[tuple[int, int]]:
+    """Pairs of these clips that hold the very same frames, as windows do that slid over one recording.
+
+    Most data has none, so a sample is looked at first. It is large enough to hold neighbours if they were shuffled.
+    """
+
+    def pairs(some: np.ndarray) -> set[tuple[int, int]]:
+        marks = np.concatenate([_NO_MARKS, *(next(marks_of(stores, clip), _NO_MARKS) for clip in some.tolist())])
+        marks = marks[np.argsort(marks["point"][:, 0], kind="stable")]
+        same = np.linalg.norm(np.diff(marks["point"], axis=0), axis=1) < _SHARE_WHEN_UNROUNDED * marks["radius"][1:]
+        found = zip(marks["clip"][:-1][same].tolist(), marks["clip"][1:][same].tolist(), strict=True)
+        return {(first, second) for first, second in found if first != second}
+
+    return pairs(clips) if pairs(clips[: int(4 * np.sqrt(len(clips)))]) else set()
+
+
+def _poses(joints: np.ndarray) -> np.ndarray:
+    """[T,2V]: x and y, centred and scaled in each frame, because cleaning scales a clip by all of its frames."""
+    points = joints[..., :2].astype(np.float64)
+    points = (points - points.mean(1, keepdims=True)).reshape(len(points), -1)
+    return points / np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-30)
+
+
+@functools.cache
+def _basis(window: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Orthonormal cosines: column k of the two, multiplied, gives coordinate k of a window's point."""
+    waves = [np.cos(np.pi * np.outer((np.arange(n) + 0.5) / n, np.arange(1, _SIZE + 1) % n)) for n in (window, width)]
+    over_time, over_channels = (wave / np.linalg.norm(wave, axis=0) for wave in waves)
+    return over_time, over_channels
+
+
+def _change(frames: np.ndarray, order: int) -> np.ndarray:
+    return np.sqrt(np.square(np.diff(frames, order, axis=0)).mean(-1))
+
+
+def _marks(clip: int, points: np.ndarray, pace: np.ndarray, jitter: np.ndarray) -> np.ndarray:
+    """`pace` and `jitter` hold the first and second differences within each mark. Their medians ignore a glitch.
+
+    Frames that stand still look like any others that do, so they get no mark.
+    """
+    pace, jitter = (np.sort(change)[:, (change.shape[1] - 1) // 2] for change in (pace, jitter))
+    marks = np.empty(len(points), MARK)
+    marks["clip"], marks["point"] = clip, points
+    marks["radius"] = np.sqrt(_SIZE) * (_SHARE_OF_JITTER * jitter + _SHARE_OF_PACE * pace)
+    return marks[jitter > 0.01 * pace]

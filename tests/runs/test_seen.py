@@ -1,0 +1,171 @@
+"""A run recognises what it learned from, however that was saved again, and nothing else."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+from fastfusion import training
+from fastfusion.errors import InputError
+from fastfusion.runs.selection import split_data, with_data_path
+from fastfusion.runs.split_record import SplitRecord
+from tests.data.files import column_names, csv_text, person, write
+from tests.tiny_runs import tiny, train, train_ucfformer
+
+HEADER = ["label", "skeleton", "inertial", "start_frame", "end_frame", "subject"]
+SPANS = ((0, 40), (50, 90))
+
+
+def sessions(root, spans=SPANS, *, seed=0, decimals=9, name="clip{}", subject=str, takes=range(8), header=HEADER):
+    """Recordings of which two are by each subject, with a span of each class in each. The subject 3 is tested."""
+    rows = []
+    for take in takes:
+        random, stem = np.random.default_rng([seed, take]), name.format(take)
+        poses = person(100 * seed + take, 150) / 640 + random.normal(0, 1e-3, (150, 17, 2))
+        write(root / f"{stem}.csv", csv_text(poses.round(decimals), column_names()))
+        write(root / f"{stem}_imu.csv", csv_text(random.normal(size=(150, 3)).round(decimals), ["x", "y", "z"]))
+        rows += [
+            [label, f"{stem}.csv", f"{stem}_imu.csv", *span, subject(take % 4)]
+            for label, span in zip(("001", "002"), spans, strict=True)
+        ]
+    return write(root / "manifest.csv", csv_text([row[: len(header)] for row in rows], header))
+
+
+def fit(out, path, *overrides, **options):
+    return train(out, path, "epochs=1", *overrides, **options)
+
+
+def scored(runs, path):
+    """The numbers of the recordings whose clips are scored."""
+    names = training.evaluate(runs, path).selection.names
+    return sorted(int("".join(filter(str.isdigit, name.partition(".")[0]))) for name in names)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Trained on all recordings but 3 and 7."""
+    root = tmp_path_factory.mktemp("seen")
+    rows = sessions(root / "data").read_text().splitlines()
+    sides = ["split", *("test" if row.endswith(",3") else "train" for row in rows[1:])]
+    write(root / "data/manifest.csv", "".join(f"{row},{side}\n" for row, side in zip(rows, sides, strict=True)))
+    fit(root / "run", root / "data")
+    return root / "run"
+
+
+CHANGES = {
+    "a frame shorter": {"spans": ((0, 39), (51, 90))},
+    "four decimals": {"decimals": 4},
+    "other parts of the recordings": {"spans": ((95, 120), (120, 150)), "decimals": 4, "name": "take{}"},
+    "all at once": {"spans": ((5, 30), (55, 99)), "decimals": 4, "name": "sub/take{}", "subject": "wxyz".__getitem__},
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("header", [HEADER, HEADER[:-1]], ids=["subjects", "no subjects"])
+def test_evaluate_scores_no_training_clip(run, tmp_path, change, header):
+    assert scored(run, sessions(tmp_path, header=header, **CHANGES[change])) == [3, 3, 7, 7]
+
+
+def test_unrelated_data_with_the_same_names_is_scored_whole(run, tmp_path):
+    selection = training.evaluate(run, sessions(tmp_path, seed=1)).selection
+    assert len(selection.clips) == 16 and not any("Left out" in note for note in selection.notes)
+
+
+def test_new_recordings_of_known_subjects_are_left_out(run, tmp_path):
+    # Recording 0 gives subject 0 away under any name. Recording 3 shows that the subjects are named as they were.
+    renamed = sessions(tmp_path / "a", takes=(0, 8, 9), subject="wxyz".__getitem__)
+    assert scored(run, renamed) == [9, 9]
+    assert "Left out 2 clips of subjects whom the run trained" in " ".join(
+        training.evaluate(run, renamed).selection.notes
+    )
+    assert scored(run, sessions(tmp_path / "b", takes=(3, 8, 9, 11))) == [3, 3, 11, 11]
+
+
+def test_a_split_that_divides_recordings_on_purpose_is_respected(tmp_path):
+    def divided(root, shift):
+        rows = sessions(root, ((0, 40 - shift), (100 + shift, 140))).read_text().splitlines()
+        sides = ["train", "test", "test", "train"] * 4
+        rows = [f"{row},{side},{n}" for n, (row, side) in enumerate(zip(rows[1:], sides, strict=True))]
+        return write(root / "manifest.csv", "\n".join([",".join([*HEADER, "split", "recording"]), *rows]))
+
+    fit(tmp_path / "run", divided(tmp_path / "a", 0))
+    assert scored(tmp_path / "run", divided(tmp_path / "b", 1)) == list(range(8))
+    assert scored(tmp_path / "run", sessions(tmp_path / "c", ((1, 40), (100, 139)))) == list(range(8))
+
+
+def test_files_that_were_edited_in_place_are_known_by_name(tmp_path):
+    for seed, (label, number) in enumerate(itertools.product("ab", range(5))):
+        write(tmp_path / "data" / label / f"{number}.npy", person(seed, 12))
+    fit(tmp_path / "run", tmp_path / "data")
+    tested = training.evaluate(tmp_path / "run").selection.names
+    for file in tmp_path.glob("data/*/*"):
+        np.save(file, (np.load(file)[1:] + np.load(file)[:-1]) / 2)
+    assert training.evaluate(tmp_path / "run").selection.names == tested
+
+
+def test_fine_tuning_withholds_what_any_ancestor_saw(run, tmp_path):
+    fit(tmp_path / "child", sessions(tmp_path / "other", seed=1), f"init_from={run}")
+    assert len(training.evaluate(tmp_path / "child").selection.clips) == 4
+    changed = sessions(tmp_path / "changed", **CHANGES["all at once"])
+    settings = f"init_from={tmp_path / 'child'}", "data.test_subjects=w,z", "data.validation_subjects=x"
+    results = fit(tmp_path / "grandchild", changed, *settings)
+    assert "validation" not in results and scored(tmp_path / "grandchild", None) == [3, 3, 7, 7]
+
+
+def test_a_borrowed_backbone_brings_what_it_saw(tmp_path):
+    settings = ["data.modalities=inertial"]
+    train_ucfformer(tmp_path / "lender", sessions(tmp_path / "a"), *settings, "data.test_subjects=3")
+    changed = sessions(tmp_path / "b", **CHANGES["all at once"])
+    borrowing = f"model.backbones_from={tmp_path / 'lender'}", "data.test_subjects=w,z"
+    train_ucfformer(tmp_path / "run", changed, *settings, *borrowing)
+    assert scored(tmp_path / "run", None) == [3, 3, 7, 7]
+
+
+def test_an_ensemble_is_not_scored_on_what_one_member_saw(run, tmp_path):
+    fit(tmp_path / "other", sessions(tmp_path / "a", decimals=4, subject=lambda s: str(3 - s)), "data.test_subjects=3")
+    with pytest.raises(InputError, match="may have trained on the other's"):
+        training.evaluate([run, tmp_path / "other"], sessions(tmp_path / "b", ((1, 40), (50, 89)), header=HEADER[:-1]))
+
+
+def test_a_record_of_format_1_serves_with_what_it_holds(tmp_path):
+    """That format read the labels 001 and 002 as 1 and 2, and may have split by clip where people are now asked for."""
+    manifest, run = sessions(tmp_path / "data"), tmp_path / "run"
+    fit(run, write(manifest.with_name("plain.csv"), manifest.read_text().replace("\n00", "\n")), "data.split_by=clip")
+    content = json.loads((run / "split.json").read_text())
+    content = {key: content[key] for key in ("fingerprint", "rule", "splits")} | {"inherited": []}
+    write(run / "split.json", json.dumps(content))
+    record = SplitRecord.read(run / "split.json")
+    assert training.evaluate(run, manifest).selection.clips.tolist() == record.clips["test"].tolist()
+    resumed = split_data(with_data_path(tiny(), manifest), [], record)
+    assert record.describes(resumed) and resumed.classes == ("001", "002")
+    # One span of each recording is as it was, and gives the other away.
+    changed = sessions(tmp_path / "changed", ((0, 40), (51, 90)), header=HEADER[:-1])
+    assert training.evaluate(run, changed).selection.clips.tolist() == record.clips["test"].tolist()
+
+
+def test_a_recording_of_two_subjects_does_not_train_while_one_is_held_out(tmp_path):
+    manifest = sessions(tmp_path)
+    write(manifest, manifest.read_text().replace("0,40,0\n", "0,40,1\n"))
+    for key, side in (("test_subjects", "test"), ("validation_subjects", "val")):
+        dataset = split_data(
+            with_data_path(tiny(f"data.{key}=0", *["data.test_share=0"] * (side == "val")), manifest), []
+        )
+        assert not set(dataset.recordings[dataset.splits["train"]]) & set(dataset.recordings[dataset.splits[side]])
+        assert "Left out 2 clips of other subjects" in dataset.split_rule
+
+
+def test_folds_ask_about_names_that_may_be_people(tmp_path):
+    for seed, (label, name) in enumerate(itertools.product("ab", ("anna", "ben"))):
+        write(tmp_path / "data" / label / f"{name} 1.npy", person(seed))
+    with pytest.raises(InputError, match=r"--folds.*anna, ben may be people.*data.split_by"):
+        fit(tmp_path / "run", tmp_path / "data", folds=True)
+    assert list(fit(tmp_path / "run", tmp_path / "data", "data.split_by=subject", folds=True)["members"]) == [
+        "subject-ben",
+        "subject-anna",
+    ]
+
+
+def test_the_label_001_stays_001(run):
+    assert {row["truth"] for row in training.evaluate(run).predictions()} == {"001", "002"}
+    assert set(training.Predictor(run).predict(person(0, 40) / 640).probabilities) == {"001", "002"}
