@@ -1,8 +1,8 @@
-"""Joint layouts: which joint hangs from which, the five body parts, the centre and the mirror pairs."""
+"""Joint layouts: which joint hangs from which, the body's parts, the centre and the mirror pairs."""
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,11 @@ class Layout:
 
     Attributes:
         parents: each joint's parent. A root is its own parent.
-        parts: the joints of the trunk, the two arms and the two legs. Each joint is in exactly one.
+        parts: the joints of up to five parts, by default the trunk, the arms and the legs. Each is in exactly one.
         centre: the joints whose mean is the body's centre.
         mirror: the pairs of joints that trade places in a mirror.
         joint_names: optional. Columns of a table that bear these names are put in this order.
+        part_names: one for each part: some of `PART_NAMES`, in that order, or other names altogether.
     """
 
     name: str
@@ -31,10 +32,11 @@ class Layout:
     centre: tuple[int, ...]
     mirror: Groups = ()
     joint_names: tuple[str, ...] = ()
+    part_names: tuple[str, ...] = PART_NAMES
 
     def __post_init__(self) -> None:
-        if len(self.parts) != len(PART_NAMES) or not all(self.parts):
-            raise ValueError(f"parts must give at least one joint to each of {', '.join(PART_NAMES)}")
+        if not 0 < len(self.parts) == len(self.part_names) <= len(PART_NAMES) or not all(self.parts):
+            raise ValueError(f"parts must give at least one joint to each of at most {len(PART_NAMES)} named parts")
         if self.joints > MAX_JOINTS:
             raise ValueError(f"{self.joints} joints are more than the limit of {MAX_JOINTS}")
         mirrored = sum(self.mirror, ())
@@ -66,13 +68,34 @@ class Layout:
         twins = {pair[side]: pair[1 - side] for pair in self.mirror for side in (0, 1)}
         return tuple(twins.get(joint, joint) for joint in range(self.joints))
 
+    @property
+    def has_legs(self) -> bool:
+        """Whether it is a whole human body, of which one can tell which way is up."""
+        return self.part_names == PART_NAMES
+
+    @property
+    def is_found(self) -> bool:
+        """Whether it was worked out from the data, for want of one that fits."""
+        return self.name == f"found{self.joints}"
+
+    def reordered(self, name: str, order: Sequence[int]) -> "Layout":
+        """The same skeleton, whose joint i is this one's joint `order[i]`."""
+
+        def moved(joints: Iterable[int]) -> tuple[int, ...]:
+            return tuple(map(order.index, joints))
+
+        parents = moved(self.parents[joint] for joint in order)
+        parts, mirror = tuple(map(moved, self.parts)), tuple(map(moved, self.mirror))
+        names = tuple(self.joint_names[joint] for joint in order if self.joint_names)
+        return Layout(name, parents, parts, moved(self.centre), mirror, names, self.part_names)
+
     def to_dict(self) -> dict[str, Any]:
         """Plain lists and strings, fit for JSON or TOML."""
         return {
             "name": self.name,
             "joints": list(self.joint_names),
             "parents": list(self.parents),
-            "parts": {name: list(part) for name, part in zip(PART_NAMES, self.parts, strict=True)},
+            "parts": {name: list(part) for name, part in zip(self.part_names, self.parts, strict=True)},
             "centre": list(self.centre),
             "mirror": [list(pair) for pair in self.mirror],
         }
@@ -85,8 +108,10 @@ class Layout:
             raise ValueError(f"unknown key {unknown[0]!r}; the keys are {', '.join(required + optional)}")
         if missing := [key for key in required if key not in table]:
             raise ValueError(f"the key {missing[0]!r} is missing")
-        if not isinstance(table["parts"], Mapping) or set(table["parts"]) != set(PART_NAMES):
-            raise ValueError(f"parts must be a table with the keys {', '.join(PART_NAMES)}")
+        parts = table["parts"] if isinstance(table["parts"], Mapping) else {}
+        part_names = tuple(name for name in PART_NAMES if name in parts) or tuple(parts)
+        if not parts or len(part_names) < len(parts):
+            raise ValueError(f"parts must be a table with keys among {', '.join(PART_NAMES)}, or with none of these")
         names = _as_list(table.get("joints", []))
         if names and not len(set(map(str, names))) == len(names) == len(_as_list(table["parents"])):
             raise ValueError("joints must give one distinct name for each entry of parents")
@@ -100,10 +125,11 @@ class Layout:
         return cls(
             name=str(table.get("name", "custom")),
             parents=numbered(table["parents"]),
-            parts=tuple(numbered(table["parts"][part]) for part in PART_NAMES),
+            parts=tuple(numbered(parts[name]) for name in part_names),
             centre=numbered(table["centre"]),
             mirror=tuple(numbered(pair) for pair in _as_list(table.get("mirror", []))),
             joint_names=tuple(map(str, names)),
+            part_names=part_names,
         )
 
 
@@ -175,10 +201,39 @@ OPENPOSE25 = _symmetric(
                  *_limbs("hip", "knee", "ankle", sides=("right", "left")),
                  "right_eye", "left_eye", "right_ear", "left_ear", *_limbs("big_toe", "small_toe", "heel")),
 )
+OPENPOSE18 = _symmetric(
+    "openpose18",
+    parents=(1, 1, 1, 2, 3, 1, 5, 6, 1, 8, 9, 1, 11, 12, 0, 0, 14, 15),
+    parts=((1, 0, 14, 15, 16, 17), (5, 6, 7), (2, 3, 4), (11, 12, 13), (8, 9, 10)),
+    centre=(8, 11),
+    face_pairs=((15, 14), (17, 16)),
+    joint_names=tuple(name for name in OPENPOSE25.joint_names[:19] if name != "mid_hip"),
+)
+H36M17 = _symmetric(
+    "h36m17",
+    parents=(0, 0, 1, 2, 0, 4, 5, 0, 7, 8, 9, 8, 11, 12, 8, 14, 15),
+    parts=((0, 7, 8, 9, 10), (11, 12, 13), (14, 15, 16), (4, 5, 6), (1, 2, 3)),
+    centre=(0,),
+    joint_names=("pelvis", *_limbs("hip", "knee", "ankle", sides=("right", "left")), "spine", "thorax", "neck", "head",
+                 *_limbs("shoulder", "elbow", "wrist")),
+)
+HAND21 = Layout(
+    "hand21",
+    parents=(0, 0, 1, 2, 3, 0, 5, 6, 7, 0, 9, 10, 11, 0, 13, 14, 15, 0, 17, 18, 19),
+    parts=((0, 1, 2, 3, 4), (5, 6, 7, 8), (9, 10, 11, 12), (13, 14, 15, 16), (17, 18, 19, 20)),
+    centre=(0,),
+    joint_names=("wrist", "thumb_cmc", "thumb_mcp", "thumb_ip", "thumb_tip",
+                 *(f"{finger}_{joint}" for finger in ("index_finger", "middle_finger", "ring_finger", "pinky")
+                   for joint in ("mcp", "pip", "dip", "tip"))),
+    part_names=("thumb", "index_finger", "middle_finger", "ring_finger", "pinky"),
+)
 # fmt: on
+UTD20 = KINECT20.reordered("utd20", (3, 2, 1, 0, *range(4, 20)))
+MSR20 = KINECT20.reordered("msr20", (4, 8, 2, 1, 12, 16, 0, 5, 9, 6, 10, 7, 11, 13, 17, 14, 18, 15, 19, 3))
 
-BY_JOINT_COUNT = {layout.joints: layout for layout in (COCO17, KINECT20, NTU25, MEDIAPIPE33)}
-BUILT_IN = {layout.name: layout for layout in (*BY_JOINT_COUNT.values(), OPENPOSE25)}
+# What so many joints are taken for, unless the data shows otherwise.
+BY_JOINT_COUNT = {layout.joints: layout for layout in (COCO17, OPENPOSE18, KINECT20, HAND21, NTU25, MEDIAPIPE33)}
+BUILT_IN = {layout.name: layout for layout in (*BY_JOINT_COUNT.values(), OPENPOSE25, H36M17, UTD20, MSR20)}
 
 
 def resolve(layout: str | os.PathLike[str] | Mapping[str, Any] | Layout) -> Layout:

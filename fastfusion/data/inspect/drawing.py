@@ -15,7 +15,6 @@ from fastfusion.data.sampling.settings import Sampling
 from fastfusion.data.sampling.skeleton import SkeletonSampler
 from fastfusion.errors import InputError
 from fastfusion.files import blaming
-from fastfusion.layouts import PART_NAMES
 
 SUFFIXES = (".png", ".svg", ".pdf", ".gif")
 
@@ -68,14 +67,14 @@ class _Stage:
         self.poses = batch[0, : clips.format.axes].permute(1, 3, 2, 0).numpy()  # [T,P,V,axes]
         self.views = {"front": [0, 1], "side": [2, 1]} if clips.format.axes == 3 else {"front": [0, 1]}
         self.colours = np.empty(self.layout.joints, object)
-        for part, colour in zip(self.layout.parts, _PART_COLOURS, strict=True):
+        for part, colour in zip(self.layout.parts, _PART_COLOURS, strict=False):
             self.colours[list(part)] = colour
         low, high = self.poses.min((0, 1, 2)), self.poses.max((0, 1, 2))
         reach = 0.55 * (high - low) + 0.08 * (high - low).max() + 1e-6
         reach[[0, *range(2, len(reach))]] = np.delete(reach, 1).max()
         self.limits = np.stack([(low + high) / 2 - reach, (low + high) / 2 + reach], 1)
-        lines = [Line2D([], [], color=colour) for colour in _PART_COLOURS]
-        names = [name.replace("_", " ") for name in PART_NAMES]
+        lines = [Line2D([], [], color=colour) for colour in _PART_COLOURS[: len(self.layout.parts)]]
+        names = [name.replace("_", " ") for name in self.layout.part_names]
         figure.legend(lines, names, loc="outside lower center", ncols=len(names), frameon=False, fontsize=9)
 
     def show(self, frame: int, column: np.ndarray) -> list[Axes]:
