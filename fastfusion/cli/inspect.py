@@ -10,6 +10,7 @@ import typer
 from fastfusion.cli.options import JsonOption
 from fastfusion.cli.output import say, say_json
 from fastfusion.errors import InputError
+from fastfusion.layouts import Layout
 from fastfusion.settings import build, parse_overrides
 
 
@@ -71,6 +72,8 @@ def _lines(summary: Mapping[str, Any]) -> Iterator[str]:
         if modality in summary["lengths"]:
             facts.append("length {min:,} to {max:,}, median {median:g}".format(**summary["lengths"][modality]))
         yield f"  {modality}: {', '.join(facts)}"
+        if modality == "skeleton" and (layout := Layout.from_dict(summary["layout"])).is_found:
+            yield from _tree(layout)
     sides = ", ".join(f"{count:,} {side}" for side, count in summary["splits"].items())
     yield f"Split: {sides}. {summary['split_rule']}"
     yield ""
@@ -89,3 +92,13 @@ def _lines(summary: Mapping[str, Any]) -> Iterator[str]:
         )
     else:
         yield "No test clip is a copy of a training clip."
+
+
+def _tree(layout: Layout) -> Iterator[str]:
+    """Each part's bones, as parent-joint."""
+    names = layout.joint_names or tuple(map(str, range(layout.joints)))
+    pairs = ", ".join(f"{names[left]}/{names[right]}" for left, right in layout.mirror) or "none"
+    yield f"    centre: {names[layout.centre[0]]}; mirror pairs: {pairs}"
+    for part, joints in zip(layout.part_names, layout.parts, strict=True):
+        bones = [f"{names[layout.parents[joint]]}-{names[joint]}" for joint in joints if joint not in layout.centre]
+        yield f"    {part.replace('_', ' ')}: {', '.join(bones) or 'the centre alone'}"

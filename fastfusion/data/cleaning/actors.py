@@ -1,23 +1,28 @@
 """Finding the actors among the bodies that a pose estimator reports."""
 
 import itertools
+import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
+from fastfusion.data.cleaning.wild_joints import Known, wild_joints
 from fastfusion.data.core.limits import MAX_BODIES
 from fastfusion.data.core.recording import Recording
-from fastfusion.layouts import Layout
+from fastfusion.layouts import Groups, Layout
 
 _LONGEST_GAP, _BRIEF_GAP = 300, 30  # frames for which a tracker may lose a body
 _FRAMES_TO_MOVE_OWN_SIZE = 10
+_NOTHING = Known()
 _STILL_WEIGHT = 0.03  # so that a large, motionless body still outranks a distant passer-by
 
 
 def missing_joints(values: np.ndarray, channels: str, min_confidence: float) -> np.ndarray:
     """bool [P,T,V]: joints written as NaN, at 0 or −1 on every axis, or with a low confidence."""
-    planes = np.ascontiguousarray(np.moveaxis(values, -1, 0))
+    if "c" not in channels and np.isfinite(values).all() and not ((values == 0) | (values == -1)).any():
+        return np.zeros(values.shape[:-1], bool)  # most clips
+    planes = np.ascontiguousarray(values.transpose(3, 0, 1, 2))
     coordinates = planes[: len(channels.removesuffix("c"))]
     missing = ~np.isfinite(planes).all(0) | (coordinates == -1).all(0)
     if channels.endswith("c"):
@@ -30,7 +35,10 @@ def missing_joints(values: np.ndarray, channels: str, min_confidence: float) -> 
         poses = np.where(missing[lone], 0, coordinates[:, lone]).astype(np.float64)
         middle = poses.mean(-1, keepdims=True)
         others = np.where(at_origin[lone] | missing[lone], 0, np.square(poses - middle).sum(0))
-        centred = (poses < 0).any((0, 2)) & (np.square(middle).sum(0)[:, 0] <= others.max(-1))
+        # One that never leaves it may lie outside the others, as the wrist of a fist does.
+        fixed = (at_origin & (at_origin | missing).all(1, keepdims=True)).any(-1)[lone]
+        signed = np.where(fixed, (poses < 0).any(), (poses < 0).any((0, 2)))
+        centred = signed & (np.square(middle).sum(0)[:, 0] <= np.where(fixed, 4, 1) * others.max(-1))
         at_origin[lone] &= ~centred[:, None]
     return missing | at_origin
 
@@ -44,8 +52,13 @@ class Body:
     missing: np.ndarray
     axes: int
 
-    def __getitem__(self, rows: slice) -> "Body":
+    def __getitem__(self, rows: slice | np.ndarray) -> "Body":
         return Body(self.frames[rows], self.poses[rows], self.missing[rows], self.axes)
+
+    def where_seen(self) -> "Body | None":
+        """Without the frames in which all joints are missing, or None if those are all."""
+        body = self[~self.missing.all(1)] if self.missing.any() else self
+        return body if len(body.frames) else None
 
     @staticmethod
     def joined(pieces: list["Body"]) -> "Body":
@@ -63,7 +76,7 @@ class Body:
 
     @cached_property
     def middles(self) -> np.ndarray:
-        return self._points.sum(1) / self._seen.sum(1)
+        return np.einsum("tvc->tc", self._points) / self._seen.sum(1)
 
     @cached_property
     def _offsets(self) -> np.ndarray:
@@ -72,12 +85,17 @@ class Body:
     @cached_property
     def size(self) -> float:
         """The RMS distance of the joints from their mean."""
-        return float(np.sqrt(np.square(self._offsets).sum() / self._seen.sum()))
+        return math.sqrt(np.vdot(self._offsets, self._offsets) / np.count_nonzero(self._seen))
 
     @cached_property
     def glimpses(self) -> "Body":
         """A few of its frames, which are enough to tell its size and which way is up."""
         return self[:: len(self.frames) // 8 + 1]
+
+    @property
+    def coordinates(self) -> np.ndarray:
+        """[frames,V,axes], with NaN for missing joints."""
+        return np.where(self._seen, self.poses[..., : self.axes], np.nan)
 
     def prominence(self) -> float:
         """High for a body that stays long, looks large and moves its limbs. Merely crossing the image adds nothing."""
@@ -87,10 +105,11 @@ class Body:
 
     def upward(self, layout: Layout) -> np.ndarray:
         """From the legs to the trunk, in body sizes, or zeros if either is never seen."""
-        sums, counts = self._points.sum(0), self._seen.sum(0)
-        trunk, legs = list(layout.parts[0]), list(layout.parts[3] + layout.parts[4])
-        direction = sums[trunk].sum(0) * counts[legs].sum() - sums[legs].sum(0) * counts[trunk].sum()
-        return direction / (counts[trunk].sum() * counts[legs].sum() * self.size or 1)
+        if not layout.has_legs:
+            return np.zeros(self.axes)
+        members = _trunk_and_legs(layout.parts)
+        (trunk, legs), (in_trunk, in_legs) = members @ self._points.sum(0), members @ self._seen.sum(0)[:, 0]
+        return (trunk / in_trunk - legs / in_legs) / self.size if in_trunk and in_legs and self.size else 0 * trunk
 
     def reach(self, frames: np.ndarray | int) -> np.ndarray | float:
         """How far it can have moved in so many frames."""
@@ -105,12 +124,21 @@ class Body:
         return [self[start:end] for start, end in itertools.pairwise(bounds)]
 
 
+@cache
+def _trunk_and_legs(parts: Groups) -> np.ndarray:
+    """[2,V]: 1 for the joints of each."""
+    joints = np.arange(sum(map(len, parts)))
+    return np.array([np.isin(joints, parts[0]), np.isin(joints, parts[3] + parts[4])], float)
+
+
 def points_down(upward: np.ndarray) -> bool:
-    return bool(np.abs(upward).argmax() == 1 and upward[1] < -1)
+    return bool(upward[1] < -1 and np.abs(upward).argmax() == 1)
 
 
-def find_bodies(recording: Recording, min_confidence: float, persons: int, *, rank: bool) -> tuple[list[Body], int]:
-    """At most `persons` bodies, and how many more there were.
+def find_bodies(
+    recording: Recording, min_confidence: float, persons: int, *, rank: bool, known: Known = _NOTHING
+) -> tuple[list[Body], dict[str, int]]:
+    """At most `persons` bodies, and the counts of the bystanders and wild joints that are left out.
 
     Tracks come most prominent first. With `rank`, so do the bodies of an array.
     """
@@ -119,18 +147,27 @@ def find_bodies(recording: Recording, min_confidence: float, persons: int, *, ra
     missing = missing_joints(values, recording.channels, min_confidence)
     seen: np.ndarray = np.logical_not(missing.all(-1))
     if recording.tracks is None:
-        places = [(np.array(place), np.flatnonzero(frames)) for place, frames in enumerate(seen)]
+        tracks = [Body(np.arange(recording.frames), *slot, axes) for slot in zip(values, missing, strict=True)]
     else:
         frames, slots = np.nonzero(seen.T)
         order = np.argsort(recording.tracks[slots, frames], kind="stable")
         starts = np.flatnonzero(np.diff(recording.tracks[slots, frames][order])) + 1
         places = [(slots[rows], frames[rows]) for rows in np.split(order, starts)]
-    bodies = [Body(place[1], values[place], missing[place], axes) for place in places if len(place[1])]
+        tracks = [Body(place[1], values[place], missing[place], axes) for place in places]
+    bodies, left_out, crowded = [], {"wild_joints": 0}, seen.sum(0) > 1
+    for body in filter(None, map(Body.where_seen, tracks)):
+        # First, since one wild joint would cut a track, or make a bystander look large and lively.
+        wild = wild_joints(body.poses[..., :axes], body.missing, crowded[body.frames], known)
+        if wild is not None:
+            left_out["wild_joints"] += int(wild.sum())
+            body.missing |= wild
+        if left := body if wild is None else body.where_seen():
+            bodies.append(left)
     if len(bodies) > 1 and (rank or recording.tracks is not None):
-        crowded = seen.sum(0) > 1
         bodies = _rejoin([piece for body in bodies for piece in body.cut_at_jumps(crowded)])
         bodies.sort(key=Body.prominence, reverse=True)
-    return bodies[:persons], len(bodies[persons:])
+    left_out["bystanders"] = len(bodies[persons:])
+    return bodies[:persons], left_out
 
 
 def _distance(earlier: Body, later: Body) -> float:

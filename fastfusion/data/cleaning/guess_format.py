@@ -2,19 +2,22 @@
 
 import contextlib
 import dataclasses
+import functools
 import statistics
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 
-from fastfusion.data.cleaning.actors import find_bodies, points_down
+from fastfusion.data.cleaning.actors import Body, find_bodies, points_down
+from fastfusion.data.cleaning.find_layout import check_layout, choose_layout
+from fastfusion.data.cleaning.skeleton import in_order_of
 from fastfusion.data.core.catalogue import Catalogue
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.limits import MAX_PERSONS
 from fastfusion.data.core.options import LoadOptions
 from fastfusion.data.core.recording import Recording
 from fastfusion.errors import InputError
-from fastfusion.layouts import BY_JOINT_COUNT, Layout
+from fastfusion.layouts import HAND21, Layout
 
 _SAMPLE_SIZE = 15
 
@@ -34,6 +37,9 @@ def settle_format(
             raise InputError(
                 f"{origin}: has {joints} joints and channels {channels}; check data.layout and data.channels"
             )
+        if layout and layout != found.layout:
+            actors = _actors(_sample(catalogue, "skeleton", modalities), channels, found.confidence_threshold)
+            check_layout(origin, layout, [body.coordinates for body in actors])
     if catalogue.format is None:
         if skeletons := list(_sample(catalogue, "skeleton", modalities)):
             found = _skeleton_format(origin, skeletons, layout, catalogue.persons, options)
@@ -67,15 +73,8 @@ def _sample(catalogue: Catalogue, modality: str, wanted: Collection[str]) -> Ite
 def _skeleton_format(
     origin: object, sample: list[Recording], layout: Layout | None, persons: int | None, options: LoadOptions
 ) -> ClipFormat:
-    joints, width = statistics.mode(recording.values.shape[2:] for recording in sample)
-    sample = [recording for recording in sample if recording.values.shape[2:] == (joints, width)]
-    layout = layout or statistics.mode([r.layout for r in sample if r.layout] or [BY_JOINT_COUNT.get(joints)])
-    if layout is None:
-        known = ", ".join(map(str, sorted(BY_JOINT_COUNT)))
-        raise InputError(
-            f"{sample[0].origin}: has {joints} joints, and the built-in layouts have {known}. "
-            "Describe the skeleton in a TOML file, and name that in data.layout"
-        )
+    shape = statistics.mode(recording.values.shape[2:] for recording in sample)
+    sample, width = [recording for recording in sample if recording.values.shape[2:] == shape], shape[1]
     plain_arrays = not any(recording.channels or recording.tracks is not None for recording in sample)
     if plain_arrays and not options.channels and all(recording.values.shape[::3] == (3, 2) for recording in sample):
         raise InputError(
@@ -90,17 +89,15 @@ def _skeleton_format(
         raise InputError(f"{origin}: the third channel could be depth or confidence. Set data.channels to xyz or xyc")
     channels = channels or "xyz"
     tracked = any(recording.tracks is not None for recording in sample)
-    sample = list(_with_channels(sample, channels))
-    scores = np.concatenate([[], *(recording.values[..., -1].ravel() for recording in sample)])
+    taken = _where_possible(lambda recording: recording.with_channels(channels), sample)
+    scores = np.concatenate([[], *(recording.values[..., -1].ravel() for recording in taken)])
     full_confidence = 100.0 if channels.endswith("c") and (scores > 5).sum() > (scores > 0).sum() / 2 else 1.0
-    threshold = options.min_confidence * full_confidence
-    actors = [body for recording in sample for body in find_bodies(recording, threshold, 1, rank=True)[0]]
-    upward = [vector for body in actors if joints == layout.joints and (vector := body.upward(layout)).any()]
+    layout, actors = _layout_and_actors(origin, sample, layout, channels, options.min_confidence * full_confidence)
     return ClipFormat(
         layout,
         channels,
         persons=persons or (1 if tracked else MAX_PERSONS),
-        y_down=2 * sum(map(points_down, upward)) > sum(points_down(v) or points_down(-v) for v in upward),
+        y_down=_is_y_down(layout, actors, channels),
         rescale=True,
         rank_bodies=True,
         full_confidence=full_confidence,
@@ -108,10 +105,38 @@ def _skeleton_format(
     )
 
 
-def _with_channels(sample: list[Recording], channels: str) -> Iterator[Recording]:
+def _layout_and_actors(
+    origin: object, sample: list[Recording], stated: Layout | None, channels: str, threshold: float
+) -> tuple[Layout, list[Body]]:
+    """What the user states, else what the files' names say, else what the coordinates show."""
+    layout = stated or statistics.mode([recording.layout for recording in sample if recording.layout] or [None])
+    if layout is None:
+        names = statistics.mode(recording.joint_names for recording in sample)
+        actors = _actors([recording for recording in sample if recording.joint_names == names], channels, threshold)
+        nobody = np.zeros((1, sample[0].values.shape[2], 2))
+        return choose_layout(origin, [body.coordinates for body in actors] or [nobody], names), actors
+    actors = _actors(_where_possible(functools.partial(in_order_of, layout), sample), channels, threshold)
+    if stated:
+        check_layout(origin, stated, [body.coordinates for body in actors])
+    return layout, actors
+
+
+def _actors(sample: Iterable[Recording], channels: str, threshold: float) -> list[Body]:
+    taken = _where_possible(lambda recording: recording.with_channels(channels), sample)
+    return [body for recording in taken for body in find_bodies(recording, threshold, 1, rank=True)[0]]
+
+
+def _where_possible(change: Callable[[Recording], Recording], sample: Iterable[Recording]) -> Iterator[Recording]:
     for recording in sample:
         with contextlib.suppress(InputError):
-            yield recording.with_channels(channels)
+            yield change(recording)
+
+
+def _is_y_down(layout: Layout, actors: list[Body], channels: str) -> bool:
+    if not layout.has_legs:
+        return channels != "xyz" or layout == HAND21  # these come from images
+    upward = [body.upward(layout) for body in actors]
+    return sum(map(points_down, upward)) > sum(points_down(-vector) for vector in upward)
 
 
 def _looks_like_scores(points: np.ndarray) -> bool:

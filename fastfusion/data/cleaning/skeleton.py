@@ -1,16 +1,21 @@
 """The steps from a recorded skeleton to a stored clip."""
 
+import dataclasses
+
 import numpy as np
 
 from fastfusion.data.cleaning.actors import Body, find_bodies, points_down
+from fastfusion.data.cleaning.find_layout import are_names
 from fastfusion.data.cleaning.steps import Draft, Step
+from fastfusion.data.cleaning.wild_joints import Known, describe_wild_joints
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.recording import NoBodyError, Recording
 from fastfusion.errors import InputError
 from fastfusion.layouts import BUILT_IN, Layout
 
 BODY_SIZE = 0.5  # the RMS distance of a standing adult's joints from their mean, in metres
-_OTHER_UNIT = 20  # times larger or smaller than that
+_ADULT_REACH = 1.0  # and the largest such distance
+_OTHER_UNIT = 20  # times larger or smaller than an adult
 
 
 def skeleton_steps(form: ClipFormat) -> list[Step]:
@@ -21,7 +26,8 @@ def skeleton_steps(form: ClipFormat) -> list[Step]:
 class TakeChannels(Step):
     def describe(self) -> str:
         layout, channels = self.format.body, ", ".join(self.format.channels).replace("c", "confidence")
-        return f"Record the {layout.joints} joints of the layout {layout.name}, with the channels {channels}."
+        order = ", ".join(layout.joint_names) or "in the order of the training files"
+        return f"Record the {layout.joints} joints of the layout {layout.name} ({order}), with the channels {channels}."
 
     def apply(self, draft: Draft) -> None:
         unnamed, draft.recording = draft.recording.channels is None, fit_skeleton(draft.recording, self.format)
@@ -30,21 +36,30 @@ class TakeChannels(Step):
 
 
 class FindActors(Step):
+    @property
+    def _known(self) -> Known:
+        # In metres the reach is known. Otherwise a skeleton that the tracker has crumpled makes its limbs look wild.
+        in_metres = self.format.channels == "xyz" and not self.format.rescale
+        return Known(self.format.body.centre, _ADULT_REACH if in_metres else 0)
+
     def describe(self) -> str:
         form = self.format
         unsure = f", or if its confidence is below {form.confidence_threshold:g}" if "c" in form.channels else ""
         return (
-            f"A joint is missing if it is NaN, or 0 or -1 on every axis{unsure}. A person is absent from a frame in "
+            f"A joint is missing if it is NaN, or 0 or -1 on every axis{unsure}. "
+            f"{describe_wild_joints(self._known)} A person is absent from a frame in "
             f"which all their joints are missing. Keep at most {form.persons} person(s): "
             + ("the most active, in that order." if form.rank_bodies else "the first, so list the actors first.")
         )
 
     def apply(self, draft: Draft) -> None:
         form, recording = self.format, draft.recording
-        draft.bodies, others = find_bodies(recording, form.confidence_threshold, form.persons, rank=form.rank_bodies)
+        draft.bodies, left_out = find_bodies(
+            recording, form.confidence_threshold, form.persons, rank=form.rank_bodies, known=self._known
+        )
         if not draft.bodies:
             raise NoBodyError(f"{recording.origin}: no body is seen in any frame")
-        draft.anomalies["bystanders"] += others
+        draft.anomalies.update(left_out)
 
 
 class FillGaps(Step):
@@ -67,8 +82,8 @@ class FillGaps(Step):
             extra_frames = np.flatnonzero(nobody) if person == 0 else np.empty(0, int)
             if len(extra_frames) or body.missing.any():
                 _fill(draft.values[person], body, extra_frames, self.format.body)
-            draft.anomalies["missing_joints"] += int(body.missing.sum())
-        draft.anomalies["empty_frames"] += int(nobody.sum())
+            draft.anomalies["missing_joints"] += int(np.count_nonzero(body.missing))
+        draft.anomalies["empty_frames"] += int(np.count_nonzero(nobody))
         draft.check_magnitude()
 
 
@@ -83,7 +98,8 @@ class StandardiseAxes(Step):
 
     def apply(self, draft: Draft) -> None:
         form, actor = self.format, draft.bodies[0].glimpses
-        draft.values[..., form.axes :] /= form.full_confidence
+        if form.full_confidence != 1:
+            draft.values[..., -1] /= form.full_confidence
         if form.image_size:
             if actor.size > 5:
                 origin = draft.recording.origin
@@ -111,27 +127,42 @@ class Rescale(Step):
             if BODY_SIZE / _OTHER_UNIT < actor.glimpses.size < BODY_SIZE * _OTHER_UNIT:
                 return
             draft.anomalies["clips_not_in_metres"] += 1
-        size = np.sqrt(coordinates[0, actor.frames].var(1, dtype=np.float64).sum(-1).mean())
+        poses = coordinates[0, actor.frames].astype(np.float64)
+        offsets = poses - np.einsum("tvc->tc", poses)[:, None] / poses.shape[1]
+        size = np.sqrt(np.vdot(offsets, offsets) / (len(poses) * poses.shape[1]))
         if not size > 1e-9:
             raise NoBodyError(f"{draft.recording.origin}: no body is seen in any frame, only a single point")
         coordinates *= BODY_SIZE / size
 
 
 def fit_skeleton(recording: Recording, clip_format: ClipFormat) -> Recording:
-    """The recording with the format's channels. Refuses one with other joints."""
-    layout, joints = clip_format.layout, recording.values.shape[2]
-    if layout is None:
+    """The recording with the format's joints and channels. Refuses one that lacks them."""
+    if clip_format.layout is None:
         raise InputError(f"{recording.origin}: is a skeleton, and the format in use has none")
-    if joints != layout.joints:
+    return in_order_of(clip_format.layout, recording).with_channels(clip_format.channels)
+
+
+def in_order_of(layout: Layout, recording: Recording) -> Recording:
+    """Takes the layout's joints by name if the recording has all the names, and otherwise by position."""
+    held, wanted = (recording.layout or recording).joint_names, layout.joint_names
+    if wanted and held != wanted and set(wanted) <= set(held):
+        values = recording.values[:, :, [held.index(name) for name in wanted]]
+        return dataclasses.replace(recording, values=values, layout=layout, joint_names=wanted)
+    if (joints := recording.values.shape[2]) != layout.joints:
         raise InputError(f"{recording.origin}: has {joints} joints, but the layout {layout.name} has {layout.joints}")
     if recording.layout not in (None, layout) and layout.name in BUILT_IN:
         raise InputError(f"{recording.origin}: names the joints of another layout than {layout.name}")
-    return recording.with_channels(clip_format.channels)
+    if layout.is_found and wanted and held != wanted and are_names(held):
+        lacking = next(name for name in wanted if name not in held)
+        raise InputError(f"{recording.origin}: has no joint named {lacking}, unlike the other files")
+    return recording
 
 
 def _check_third_channel(recording: Recording, clip_format: ClipFormat) -> None:
     """Catches depth given for confidence, and the reverse, where the values leave no doubt."""
     points = recording.values.reshape(-1, 3)
+    if clip_format.channels == "xyz" and np.abs(points[:, 2] - 0.7).max() > 2 and np.isfinite(points).all():
+        return  # plainly depth
     points = points[np.isfinite(points).all(1) & points.any(1) & (points != -1).any(1)].astype(np.float64)
     if not len(points):
         return
@@ -139,8 +170,10 @@ def _check_third_channel(recording: Recording, clip_format: ClipFormat) -> None:
     if clip_format.channels == "xyc":
         if ((third > 5 * full) | ((third < -0.1 * full) & (third != -1))).mean() > 0.2:
             raise InputError(f"{recording.origin}: the third channel must be confidence, from 0 to {full:g}")
-    elif not clip_format.shallow_depth and np.abs(third - 0.7).max() <= 0.8 and points[:, :2].std(0).max() > 10:
-        raise InputError(f"{recording.origin}: the third channel must be depth, but looks like confidence")
+    elif not clip_format.shallow_depth and np.abs(third - 0.7).max() <= 0.8:
+        low, high = np.quantile(points[:, :2], [0.1, 0.9], axis=0)
+        if (high - low).max() > 25:  # pixels
+            raise InputError(f"{recording.origin}: the third channel must be depth, but looks like confidence")
 
 
 def _fill(poses: np.ndarray, body: Body, extra_frames: np.ndarray, layout: Layout) -> None:

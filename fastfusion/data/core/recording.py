@@ -54,6 +54,8 @@ class Recording:
 
     def with_channels(self, wanted: str) -> "Recording":
         """Keeps these channels. Three channels that the file does not name are taken to be the ones wanted."""
+        if self.channels == wanted:
+            return self
         count = self.values.shape[-1]
         held = self.channels or {2: "xy", 3: wanted if len(wanted) == 3 else "xy?", 4: "xyzc"}[count]
         if not set(wanted) <= set(held):

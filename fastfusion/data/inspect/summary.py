@@ -35,6 +35,7 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         "class_counts": {name: {side: counts[side][n] for side in counts} for n, name in enumerate(dataset.classes)},
         "skeleton": form.layout
         and {"layout": form.body.name, "joints": form.body.joints, "channels": form.channels, "persons": form.persons},
+        "layout": form.layout and form.layout.to_dict(),
         "inertial_channels": form.inertial_channels,
         "lengths": {
             name: {"min": int(frames.min()), "median": float(np.median(frames)), "max": int(frames.max())}

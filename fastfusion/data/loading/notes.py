@@ -10,6 +10,7 @@ from fastfusion.data.loading.dataset import Dataset
 
 _ANOMALIES = {
     "missing_joints": "{:,} missing joint positions were interpolated.",
+    "wild_joints": "{:,} joint positions were impossibly far from the body, and were treated as missing.",
     "empty_frames": "{:,} frames with no body were interpolated.",
     "missing_samples": "{:,} missing sensor values were interpolated.",
     "bystanders": "{:,} bodies were left out as bystanders; data.persons keeps more.",
@@ -30,7 +31,9 @@ def inferred(found: ClipFormat) -> list[str]:
     notes = [f"Inertial data is read as {sensors}."] if found.inertial_channels else []
     if layout := found.layout:
         notes.append(f"Skeletons are read as layout {layout.name}, channels {found.channels}, persons {found.persons}.")
-        if layout.name == "mediapipe33" and found.y_down and not found.image_size:
+        if layout.is_found:
+            notes.append("No built-in layout fits, so the bones were found in the data; inspect --draw shows them.")
+        if layout.name in ("mediapipe33", "hand21") and found.y_down and not found.image_size:
             notes.append("If x and y are shares of the image's sides, data.image_size restores the body's proportions.")
     return notes
 
