@@ -28,8 +28,8 @@ def describe_wild_joints(known: Known) -> str:
         "So is a wild joint. Call the median of a frame's joints its middle, and the usual distance of the farthest "
         f"joint from there the reach{least}. A joint that has jumped is wild while it is over {_FAR:g} reaches from "
         f"the middle, or over {_LEAP:g} from its median place in the {_WINDOW} frames around, both in space and on the "
-        f"body ({_CENTRE_LEAP:g} for the joints {list(known.centre)}, if no other leaps as far). If the middle leaps by "
-        f"{_BODY_LEAP:g}, all are wild. So is a far joint with one value on every axis, such as 9999."
+        f"body ({_CENTRE_LEAP:g} for the joints {list(known.centre)}, if no other leaps as far). If the middle leaps "
+        f"by {_BODY_LEAP:g}, all are wild. So is a far joint with one value on every axis, such as 9999."
     )
 
 

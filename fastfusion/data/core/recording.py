@@ -29,6 +29,7 @@ class Recording:
         sensors: the names of inertial channels, where the files say.
         whole: the recording that this one was cut from, if any.
         layout: the one whose joints the file names, if any.
+        joint_names: what the file calls its joints, if anything.
     """
 
     origin: str
@@ -40,6 +41,7 @@ class Recording:
     rows_uncertain: bool = False
     sensors: tuple[str, ...] = ()
     layout: Layout | None = None
+    joint_names: tuple[str, ...] = ()
     whole: "Recording | None" = None
 
     @property
