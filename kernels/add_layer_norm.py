@@ -133,7 +133,7 @@ def backward(
     apart = total.dtype != d_normed.dtype
     dx, d_residual = d_normed.new_empty(total.shape), total.new_empty(total.shape if apart else 0)
     partial = scratch(total.new_empty((programs, 2, *weight.shape), dtype=torch.float32))
-    inputs = (d_normed.contiguous(), *contiguous(d_total, total, weight))
+    inputs = contiguous(d_total, total, weight)
     outputs = (dx, d_residual if apart else None, partial)
-    launch(add_layer_norm_backward, (programs, stacks), *inputs, *outputs, rows, eps, **settings)
+    launch(add_layer_norm_backward, (programs, stacks), d_normed.contiguous(), *inputs, *outputs, rows, eps, **settings)
     return dx, d_residual, sum_shares(partial)
