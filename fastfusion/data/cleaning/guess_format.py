@@ -11,6 +11,7 @@ import numpy as np
 from fastfusion.data.cleaning.actors import Body, find_bodies, points_down
 from fastfusion.data.cleaning.find_layout import check_layout, choose_layout
 from fastfusion.data.cleaning.skeleton import in_order_of
+from fastfusion.data.cleaning.timing import rate_of
 from fastfusion.data.core.catalogue import Catalogue
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.limits import MAX_PERSONS
@@ -43,10 +44,14 @@ def settle_format(
     if catalogue.format is None:
         if skeletons := list(_sample(catalogue, "skeleton", modalities)):
             found = _skeleton_format(origin, skeletons, layout, catalogue.persons, options)
+            rates = [rate for skeleton in skeletons if (rate := rate_of(skeleton.times))]
+            if 2 * len(rates) > len(skeletons):
+                found = dataclasses.replace(found, frame_rate=statistics.median_high(rates))
         if signals := list(_sample(catalogue, "inertial", modalities)):
             width = statistics.mode(signal.values.shape[-1] for signal in signals)
             names = statistics.mode([signal.sensors for signal in signals if len(signal.sensors) == width] or [()])
-            found = dataclasses.replace(found, inertial_channels=width, sensors=names)
+            timed = any(signal.times is not None for signal in signals)
+            found = dataclasses.replace(found, inertial_channels=width, sensors=names, inertial_clock=timed)
     return dataclasses.replace(
         found,
         layout=(layout or found.layout) if "skeleton" in modalities else None,
@@ -56,6 +61,7 @@ def settle_format(
         image_size=options.image_size,
         inertial_channels=found.inertial_channels if "inertial" in modalities else 0,
         inertial_rate=options.inertial_rate,
+        frame_rate=options.frame_rate or found.frame_rate,
     )
 
 

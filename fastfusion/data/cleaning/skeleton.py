@@ -7,6 +7,7 @@ import numpy as np
 from fastfusion.data.cleaning.actors import Body, find_bodies, points_down
 from fastfusion.data.cleaning.find_layout import are_names
 from fastfusion.data.cleaning.steps import Draft, Step
+from fastfusion.data.cleaning.timing import KeepTime
 from fastfusion.data.cleaning.wild_joints import Known, describe_wild_joints
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.recording import NoBodyError, Recording
@@ -20,7 +21,9 @@ _OTHER_UNIT = 20  # times larger or smaller than an adult
 
 def skeleton_steps(form: ClipFormat) -> list[Step]:
     steps = [TakeChannels(form), FindActors(form), FillGaps(form), StandardiseAxes(form)]
-    return [*steps, Rescale(form)] if form.rescale or form.channels == "xyz" else steps
+    if form.rescale or form.channels == "xyz":
+        steps.append(Rescale(form))
+    return [*steps, KeepTime(form)] if form.frame_rate else steps
 
 
 class TakeChannels(Step):

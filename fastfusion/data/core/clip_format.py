@@ -19,6 +19,8 @@ class ClipFormat(Settings):
         image_size: width and height, where coordinates are shares of the image's sides.
         y_down: whether y points down in the files. In the store it points up.
         rescale: whether each clip is scaled to a standard body size, whatever its unit.
+        frame_rate: the skeletons' frames a second, if known. Files with a clock are brought to it.
+        inertial_clock: whether `inertial_rate` is known to be the clips' rate, and not only assumed.
         inertial_channels: 0 without inertial data.
         inertial_rate: samples per second, to which sensor files with a time column are resampled.
         sensors: the inertial channels' names, if the files had any. Arrays must come in this order.
@@ -40,6 +42,8 @@ class ClipFormat(Settings):
     rank_bodies: bool = False
     full_confidence: float = 1.0
     shallow_depth: bool = False
+    frame_rate: float | None = None
+    inertial_clock: bool = False
 
     @property
     def body(self) -> Layout:

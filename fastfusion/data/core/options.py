@@ -29,6 +29,7 @@ class LoadOptions(Settings):
     image_size: tuple[Count, Count] | None = None  # width and height
     min_confidence: NonNegative = 0.1
     inertial_rate: Annotated[float, between(1, 10_000)] = 50.0
+    frame_rate: Annotated[float, between(0.1, 10_000)] | None = None
     modalities: Annotated[tuple[Modality, ...], NOT_EMPTY] | None = None
     complete_only: bool = False
     skip_damaged: bool = False

@@ -50,8 +50,9 @@ class Recording:
 
     def cut(self, start: int, end: int) -> "Recording":
         values, tracks = self.values[:, start:end], None if self.tracks is None else self.tracks[:, start:end]
+        times = None if self.times is None else self.times[start:end]
         return dataclasses.replace(
-            self, values=values, tracks=tracks, times=None, frame_numbers=None, whole=self.whole or self
+            self, values=values, tracks=tracks, times=times, frame_numbers=None, whole=self.whole or self
         )
 
     def with_channels(self, wanted: str) -> "Recording":

@@ -15,7 +15,7 @@ from fastfusion.layouts import NTU25
 
 NAME = re.compile(r"S([0-9]{3})C([0-9]{3})P([0-9]{3})R[0-9]{3}A[0-9]{3}", re.IGNORECASE)
 PATTERN = re.compile(NAME.pattern + r"(\.skeleton|_rgb\.avi|_rgb\.mp4)", re.IGNORECASE)
-FORMAT = ClipFormat(NTU25, persons=2)
+FORMAT = ClipFormat(NTU25, persons=2, frame_rate=30)
 LAST_SETUP_OF_60 = 17
 
 _MISSING_LIST = re.compile(r".*missing_skeletons.*\.txt", re.IGNORECASE)

@@ -52,7 +52,7 @@ class Span:
             sensors = sensors and sensors.cut(first, last)
         elif main.times is not None and sensors.times is not None:
             one_clock = main.times[0] <= sensors.times[-1] and sensors.times[0] <= main.times[-1]
-            times = sensors.times if one_clock else sensors.times - sensors.times[0] + _zero(main.times)
+            times = sensors.times if one_clock else sensors.times - sensors.times[0] + clock_zero(main.times)
             end = main.times[last] if last < main.frames else main.times[-1] + _step(main.times)
             sensors = sensors.cut(*self._find(sensors, times, main.times[first], end, "seconds"))
         else:
@@ -64,7 +64,7 @@ class Span:
     def _positions(self, recording: Recording) -> np.ndarray:
         """Where each frame lies, in the span's unit."""
         where, times = f"{self.origin}: {recording.origin}", recording.times
-        if times is not None and self.last_end <= _zero(times):
+        if times is not None and self.last_end <= clock_zero(times):
             times = times - times[0]
         if self.unit == "seconds":
             if times is None:
@@ -96,6 +96,6 @@ def _step(positions: np.ndarray) -> float:
     return float(positions[-1] - positions[0]) / max(len(positions) - 1, 1)
 
 
-def _zero(times: np.ndarray) -> float:
+def clock_zero(times: np.ndarray) -> float:
     """What a clock read when its recording began."""
     return float(times[0]) if times[0] > _LATEST_START else 0.0

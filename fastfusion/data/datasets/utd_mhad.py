@@ -49,7 +49,8 @@ def _list_clips(place: Place, sources: list[Source]) -> Catalogue:
         name, read = f"a{action}_s{subject}_t{trial}", functools.partial(place.reader.clip, files)
         entries.append(Entry(name, CLASSES[action - 1], files.keys(), read, str(subject), split=sides[subject - 1]))
     sensors = 6 if any("inertial" in files for files in clips.values()) else 0
-    return Catalogue("utd-mhad", entries, CLASSES, rule, ClipFormat(KINECT20, inertial_channels=sensors))
+    form = ClipFormat(KINECT20, inertial_channels=sensors, frame_rate=30, inertial_clock=True)
+    return Catalogue("utd-mhad", entries, CLASSES, rule, form)
 
 
 _BENCHMARK = Benchmark(PATTERN, "skeleton|inertial|rgb|video|sample", _list_clips, provenance)

@@ -27,7 +27,7 @@ from fastfusion.errors import InputError
 from fastfusion.settings import check_choice
 
 File = str | os.PathLike[str]
-Part = File | Sequence[File] | np.ndarray | Video
+Part = File | Sequence[File] | np.ndarray | Recording | Video
 
 _FRAMES_APART = 150  # longer than a window of most actions
 
@@ -81,6 +81,12 @@ def read_clips(clips: Iterable[Mapping[str, Part] | Part], format: ClipFormat | 
     return builder.finish(trim_persons=not (format or settings.persons))
 
 
+def read_raw(clip: Mapping[str, Part], format: ClipFormat) -> RawClip:
+    """One clip as it was recorded, with its clocks. Cuts of its recordings suit `read_clips`."""
+    entry = _entry(0, clip, FileReader.of(format))
+    return entry.read(entry.modalities)
+
+
 def _sources(part: File | Sequence[File]) -> list[Source]:
     return [Source(Path(file)) for file in ([part] if isinstance(part, str | os.PathLike) else part)]
 
@@ -101,9 +107,10 @@ def _entry(number: int, clip: Mapping[str, Part] | Part, reader: FileReader) -> 
 
     def read(modalities: Collection[str]) -> RawClip:
         given = {name: parts[name] for name in modalities if name not in files}
-        if "skeleton" in given:
+        arrays = [name for name, part in given.items() if not isinstance(part, Recording)]
+        if "skeleton" in arrays:
             given["skeleton"] = user_array(f"clip {number}", np.asarray(given["skeleton"]))
-        if "inertial" in given:
+        if "inertial" in arrays:
             given["inertial"] = combine([Signal(f"clip {number}", np.asarray(given["inertial"]))])
         return dataclasses.replace(reader.clip(files, files.keys() & modalities), **given)
 

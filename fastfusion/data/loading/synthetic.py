@@ -153,7 +153,7 @@ def synthetic(subjects: int = 8, trials: int = 3, seed: int = 0) -> Dataset:
         "synthetic",
         list(_entries(subjects, trials, seed)),
         split_rule="The last quarter of the generated performers is the test split.",
-        format=ClipFormat(KINECT20, inertial_channels=6),
+        format=ClipFormat(KINECT20, inertial_channels=6, frame_rate=_FRAME_RATE, inertial_clock=True),
         notes=["This data is synthetic: accuracy on it says nothing about real recordings."],
     )
     return assemble("the synthetic data", catalogue, LoadOptions())
