@@ -1,8 +1,9 @@
 """The run folder: its files, and opening a finished one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import filelock
 import torch
@@ -10,6 +11,7 @@ import torch
 from fastfusion import files
 from fastfusion.errors import InputError
 from fastfusion.runs.tensor_files import read_tensors, write_tensors
+from fastfusion.settings import first_difference
 from fastfusion.tasks import load_recipe, task_class
 from fastfusion.tasks.base import Task, Trained, first_misfit
 
@@ -44,6 +46,9 @@ class Run(Trained):
             task = task_class(recipe.task)(recipe, details["classes"], details["facts"])
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{folder / MODEL}: does not describe a {recipe.task} model ({error!r})") from error
+        check_settings(folder, task, details)
+        if ruined := [name for name, tensor in weights.items() if not tensor.isfinite().all()]:
+            raise InputError(f"{folder / MODEL}: damaged ('{ruined[0]}' holds values that are not finite)")
         return Run(folder, task, weights)
 
     def build_model(self) -> torch.nn.Module:
@@ -68,7 +73,16 @@ def open_runs(folders: Iterable[str | Path]) -> list[Run]:
 
 
 def save_model(folder: Path, task: Task, model: torch.nn.Module) -> None:
-    write_tensors(folder / MODEL, model.state_dict(), {"classes": task.classes, "facts": task.facts})
+    details = {"classes": task.classes, "facts": task.facts, "settings": task.fixed_settings()}
+    write_tensors(folder / MODEL, model.state_dict(), details)
+
+
+def check_settings(folder: Path, task: Task, details: Mapping[str, Any]) -> None:
+    """Refuses a recipe that was edited after the weights with these `details` were saved. Format 1 has no record."""
+    saved = details.get("settings", {})
+    now = {key: value for key, value in task.fixed_settings().items() if key in saved}
+    if difference := first_difference(saved, now):
+        raise InputError(f"{folder / RECIPE}: does not fit the weights, which were trained with {difference}")
 
 
 def check_vacant(folder: Path, marker: str, *, resume: bool) -> None:

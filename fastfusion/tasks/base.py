@@ -13,15 +13,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastfusion.data import ClipFormat, Clips, Dataset
+from fastfusion.data import MODALITIES, ClipFormat, Clips, Dataset
 from fastfusion.nn import fold_batch_norms
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.settings import flatten
+from fastfusion.tasks.profile import Profile, learn_profile
 
 Inputs = dict[str, Tensor]
 """What a model takes. The first dimension of each clip's data is the batch."""
 Change = Callable[[Inputs], Inputs]
 Criterion = Callable[[Tensor, Tensor], Tensor]
+
+# The keys of [input] that a saved run may change: they act in training alone, or serve any weights.
+_FREE_INPUT_KEYS = {"rotation", "rotation_axes", "mirror", "scale", "noise", "part_dropout", "trim", "dropout", "flip"}
+_FREE_INPUT_KEYS |= {"choices", "views", "cache_gigabytes"}
 
 
 class Draw(NamedTuple):
@@ -64,6 +69,7 @@ class Task(ABC):
         self.classes = tuple(classes)
         self.facts = dict(facts)
         self.format = ClipFormat.from_dict(facts["format"])
+        self.profile = Profile(facts.get("profile", {}))
 
     @classmethod
     @abstractmethod
@@ -83,6 +89,7 @@ class Task(ABC):
     @classmethod
     def for_dataset(cls, recipe: Recipe, dataset: Dataset, train: np.ndarray, lender: Trained | None = None) -> Task:
         facts = {"format": dataset.format.to_dict(), "clip_lengths": {}, **cls.measure(recipe, dataset, train, lender)}
+        facts["profile"] = learn_profile(dataset, train)
         for modality, store in (("skeleton", dataset.skeleton), ("inertial", dataset.inertial)):
             if store is not None and (lengths := store.frames[train][store.frames[train] > 0]).size:
                 facts["clip_lengths"][modality] = int(np.median(lengths))  # the sliding window's default
@@ -111,6 +118,14 @@ class Task(ABC):
         if "inertial" in self.modalities:
             meaning["data.inertial.channels"] = self.format.inertial_channels
         return flatten(meaning) | flatten(self.recipe.model, "model.")
+
+    def fixed_settings(self) -> dict[str, Any]:
+        """As JSON values, the recipe's keys that saved weights are tied to. Fine-tuning may change more than this."""
+        unread = set(MODALITIES) - set(self.modalities)
+        inputs = flatten(self.recipe.input, "input.")
+        fixed = {key: v for key, v in inputs.items() if not (_FREE_INPUT_KEYS | unread) & set(key.split("."))}
+        fixed |= {key: value for key, value in self.meaning().items() if not key.startswith("data.")}
+        return json.loads(json.dumps(fixed))
 
     def notes(self, dataset: Dataset, clips: np.ndarray) -> list[str]:
         """What a user should know about these clips, a line each."""

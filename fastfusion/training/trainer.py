@@ -28,7 +28,7 @@ from fastfusion.runtime import hardware
 from fastfusion.runtime.distributed import World
 from fastfusion.tasks import load_recipe, task_class
 from fastfusion.tasks.base import Task
-from fastfusion.training.engine.checkpoint import Checkpoints
+from fastfusion.training.engine.checkpoint import Checkpoints, saved_precision
 from fastfusion.training.engine.learner import Learner
 from fastfusion.training.engine.loop import Loop
 from fastfusion.training.engine.monitor import Monitor
@@ -49,7 +49,8 @@ def train_run(recipe: Recipe, folder: Path, world: World, monitor: Monitor, *, r
     if finished := world.on_leader(lambda: _earlier_result(folder, recipe, dataset)):
         monitor.say(f"{folder} is already finished.")
         return finished
-    learner = build_learner(task, dataset, lender, world, monitor)
+    precision = world.on_leader(lambda: saved_precision(folder / CHECKPOINT))
+    learner = build_learner(task, dataset, lender, world, monitor, precision)
     notes = _notes(learner, dataset)
     for note in notes:
         monitor.say_once(note)
@@ -103,7 +104,14 @@ def _earlier_result(folder: Path, recipe: Recipe, dataset: Dataset) -> dict[str,
     return files.read_json(folder / METRICS) if trained and not unfinished else None
 
 
-def build_learner(task: Task, dataset: Dataset, lender: Run | None, world: World, monitor: Monitor) -> Learner:
+def build_learner(
+    task: Task,
+    dataset: Dataset,
+    lender: Run | None,
+    world: World,
+    monitor: Monitor,
+    precision: hardware.Precision | None = None,
+) -> Learner:
     recipe = task.recipe
     torch.manual_seed(recipe.seed)
     # Also when resuming, because a feed may compute features from the frozen part of these weights.
@@ -112,7 +120,7 @@ def build_learner(task: Task, dataset: Dataset, lender: Run | None, world: World
         monitor.say_once(start_from(lender, task, model))
     model.to(world.device)
     feed = task.feed(dataset, model, world.device, training=True)
-    return Learner(task, model, feed, world, hardware.choose_dtype(recipe.precision, world.device))
+    return Learner(task, model, feed, world, hardware.choose_dtype(precision or recipe.precision, world.device))
 
 
 def _notes(learner: Learner, dataset: Dataset) -> list[str]:

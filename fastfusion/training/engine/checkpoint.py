@@ -7,7 +7,9 @@ from pathlib import Path
 import torch
 
 from fastfusion.errors import InputError
+from fastfusion.runs.folder import check_settings
 from fastfusion.runs.tensor_files import read_tensors, write_tensors
+from fastfusion.runtime.hardware import Precision
 from fastfusion.training.engine.learner import Learner
 
 # Saving at the end of an epoch may cost this share of the time.
@@ -28,6 +30,11 @@ class Standing:
     best_weights: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
+def saved_precision(path: Path) -> Precision | None:
+    """What a run has computed in so far, which "auto" need not choose again on another machine."""
+    return read_tensors(path)[1].get("precision") if path.exists() else None
+
+
 class Checkpoints:
     def __init__(self, path: Path, interval_seconds: float) -> None:
         self.path = path
@@ -42,6 +49,7 @@ class Checkpoints:
     def save(self, learner: Learner, standing: Standing) -> None:
         started = time.monotonic()
         details = {key: value for key, value in vars(standing).items() if key != "best_weights"}
+        details |= {"settings": learner.task.fixed_settings(), "precision": str(learner.dtype).removeprefix("torch.")}
         tensors = learner.state() | {_BEST + name: tensor for name, tensor in standing.best_weights.items()}
         write_tensors(self.path, tensors, details)
         self._saved_at = time.monotonic()
@@ -54,9 +62,11 @@ class Checkpoints:
         if saved is None:
             return Standing()
         tensors, details = saved
+        check_settings(self.path.parent, learner.task, details)
+        progress = {key: value for key, value in details.items() if key not in ("settings", "precision")}
         best = {name.removeprefix(_BEST): tensor for name, tensor in tensors.items() if name.startswith(_BEST)}
         try:
             learner.load_state(tensors)
-            return Standing(**details, best_weights=best)
+            return Standing(**progress, best_weights=best)
         except (RuntimeError, TypeError) as error:
             raise InputError(f"{self.path}: is not a checkpoint of this run's model") from error

@@ -11,6 +11,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 
 from fastfusion import files
 from fastfusion.errors import InputError
@@ -153,3 +154,24 @@ def test_a_damaged_checkpoint_is_named(clips, tmp_path, monkeypatch):
     os.truncate(tmp_path / "checkpoint.safetensors", 20_000)
     with pytest.raises(InputError, match=r"checkpoint\.safetensors: damaged"):
         train(tmp_path, clips, resume=True)
+
+
+def test_a_checkpoint_with_a_flipped_bit_or_an_edited_recipe_is_refused(clips, tmp_path, monkeypatch):
+    interrupt(monkeypatch, tmp_path, clips, 0)
+    recipe, checkpoint = tmp_path / "recipe.toml", tmp_path / "checkpoint.safetensors"
+    recipe.write_text(recipe.read_text().replace('stream = "joint"', 'stream = "bone"'))
+    with pytest.raises(InputError, match=r'trained with input\.stream = "joint", not "bone"'):
+        train(tmp_path, clips, "input.stream=bone", resume=True)
+    saved = checkpoint.read_bytes()
+    checkpoint.write_bytes(saved[:-1] + bytes([saved[-1] ^ 1]))
+    with pytest.raises(InputError, match=r"checkpoint\.safetensors: .*checksum of its weights"):
+        train(tmp_path, clips, "input.stream=bone", resume=True)
+
+
+def test_a_run_resumed_on_another_machine_keeps_its_precision(clips, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": False})
+    train(tmp_path / "unbroken", clips, "precision=auto")
+    interrupt(monkeypatch, tmp_path / "moved", clips, 1, "precision=auto")
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    assert train(tmp_path / "moved", clips, "precision=auto", resume=True)["train"]["hardware"] == "CPU in float32"
+    assert same_weights(tmp_path / "moved", tmp_path / "unbroken")
