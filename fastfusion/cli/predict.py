@@ -1,7 +1,7 @@
 """`fastfusion predict`."""
 
-import dataclasses
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +13,7 @@ from fastfusion.errors import InputError
 from fastfusion.files import printable
 
 if TYPE_CHECKING:
-    from fastfusion.training import Predictor, SlidingWindow
+    from fastfusion.training import Prediction, Predictor, SlidingWindow, Span
 
 NamedClips = list[tuple[str, Any]]
 
@@ -29,9 +29,13 @@ def predict(
         list[Path] | None, typer.Option("--with", metavar="RUN", help="Another run for an ensemble. Repeatable.")
     ] = None,
     sliding: Annotated[bool, typer.Option("--sliding", help="Label long recordings window by window.")] = False,
-    window: Annotated[int | None, typer.Option(help="Frames in a window. Default: a typical training clip.")] = None,
-    stride: Annotated[int | None, typer.Option(help="Frames between windows. Default: a quarter window.")] = None,
-    fps: Annotated[float | None, typer.Option(help="The recording's frames per second. Default: 30.")] = None,
+    window: Annotated[
+        str | None, typer.Option(help="Seconds, such as 1.5s, or frames. Default: a typical training clip.")
+    ] = None,
+    stride: Annotated[str | None, typer.Option(help="Seconds or frames. Default: a quarter window.")] = None,
+    fps: Annotated[
+        float | None, typer.Option(help="The rate of files without a time column. Default: the run's, or 30.")
+    ] = None,
     threshold: Annotated[float | None, typer.Option(help="No label for a less confident window. Default: 0.5.")] = None,
     device: DeviceOption = "auto",
     precision: PrecisionOption = "float32",
@@ -55,8 +59,6 @@ def predict(
         _label_recordings(training.SlidingWindow(predictor, **given), clips, as_json)
     else:
         _label_clips(predictor, clips, as_json)
-        for note in predictor.notes:
-            print(printable(note), file=sys.stderr)
 
 
 def _one_clip(parts: list[str]) -> dict[str, Path | list[Path]]:
@@ -74,21 +76,34 @@ def _one_clip(parts: list[str]) -> dict[str, Path | list[Path]]:
 def _label_clips(predictor: "Predictor", clips: NamedClips, as_json: bool) -> None:
     named = list(zip((name for name, _ in clips), predictor.predict_many([clip for _, clip in clips]), strict=True))
     if as_json:
-        say_json([{"file": name, "label": p.label, "probabilities": p.probabilities} for name, p in named])
-        return
-    for name, prediction in named:
-        say(f"{name}: {prediction.label} ({prediction.confidence:.1%})")
+        say_json([_row(name, prediction) for name, prediction in named])
+    for name, p in () if as_json else named:
+        say(f"{name}: no label: {p.reason}" if p.reason else f"{name}: {p.label} ({p.confidence:.1%})")
+    _say_notes(predictor.notes)
 
 
 def _label_recordings(slider: "SlidingWindow", recordings: NamedClips, as_json: bool) -> None:
-    from fastfusion.training import merge_spans
+    from fastfusion.inference.classifier import without_label
+    from fastfusion.inference.streaming import merge_spans
 
-    scanned = [(name, slider.scan(recording)) for name, recording in recordings]
+    scanned = []
+    for name, recording in recordings:
+        scanned.append((name, slider.scan(recording)))
+        _say_notes(f"{name}: {note}" if len(recordings) > 1 else note for note in slider.notes)
     if as_json:
-        say_json([{"file": name, **dataclasses.asdict(span)} for name, spans in scanned for span in spans])
-        return
-    for name, spans in scanned:
-        actions = merge_spans(spans)
-        say(f"{name}:" if actions else f"{name}: no window reached a confidence of {slider.threshold:.0%}")
-        for span in actions:
+        say_json([_row(name, span) for name, spans in scanned for span in spans])
+    for name, spans in () if as_json else scanned:
+        say(f"{name}:")
+        for span in merge_spans(spans):
             say(f"  {span.start:7.2f} s to {span.end:7.2f} s  {span.label} ({span.confidence:.1%})")
+        if summary := without_label([span.reason for span in spans], "window"):
+            say(f"  {summary}")
+
+
+def _row(name: str, result: "Prediction | Span") -> dict[str, Any]:
+    return {"file": name} | {key: value for key, value in vars(result).items() if key != "reason" or value}
+
+
+def _say_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(printable(note), file=sys.stderr)

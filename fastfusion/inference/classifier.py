@@ -1,6 +1,7 @@
 """The one path from clips to logits, which validation, `evaluate`, `predict` and the report all take."""
 
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from fastfusion.data import Clips
 from fastfusion.errors import InputError
+from fastfusion.files import counted
 from fastfusion.runs.folder import Run
 from fastfusion.runtime.distributed import World
 from fastfusion.runtime.graphs import Graphed, to_device
@@ -63,7 +65,7 @@ class Ensemble:
     def __init__(self, runs: Sequence[Run], device: torch.device, dtype: torch.dtype) -> None:
         if not runs:
             raise InputError("no run was given")
-        self.classes = runs[0].task.classes
+        self.classes, self._folders = runs[0].task.classes, [run.folder for run in runs]
         for run in runs:
             if run.task.classes != self.classes:
                 raise InputError(f"{run.folder}: its classes differ from those of {runs[0].folder}")
@@ -71,5 +73,22 @@ class Ensemble:
 
     def combine(self, logits: Sequence[np.ndarray | None]) -> np.ndarray:
         """One array from an array for each member, or None for a member that abstains."""
+        for own, member, folder in zip(logits, self.members, self._folders, strict=True):
+            if own is not None and not np.isfinite(own).all():
+                cause = "try the precision float32" if member.dtype == torch.float16 else "are its weights damaged?"
+                raise InputError(f"{folder}: the model's output is not finite; {cause}")
         votes = [(own, m.task.ensemble_weight) for own, m in zip(logits, self.members, strict=True) if own is not None]
         return np.average([own for own, _ in votes], axis=0, weights=[weight for _, weight in votes])
+
+
+def first_reasons(of_members: Sequence[Sequence[str | None]]) -> list[str | None]:
+    """For each clip, why it gets no label: one member that cannot judge it is enough."""
+    return [next(filter(None, reasons), None) for reasons in zip(*of_members, strict=True)]
+
+
+def without_label(reasons: Sequence[str | None], noun: str) -> str | None:
+    """A sentence on those that have a reason, if any has."""
+    if not (given := Counter(filter(None, reasons))):
+        return None
+    ((commonest, _),), such_as = given.most_common(1), ", such as" * (len(given) > 1)
+    return f"No label for {given.total():,} of {counted(len(reasons), noun)}{such_as}: {commonest}"

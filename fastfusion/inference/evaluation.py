@@ -1,7 +1,8 @@
 """Scores a run, or an ensemble of runs, on clips that it did not train on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ import numpy as np
 
 from fastfusion.errors import InputError
 from fastfusion.inference import metrics
-from fastfusion.inference.classifier import Ensemble
+from fastfusion.inference.classifier import Ensemble, first_reasons, without_label
 from fastfusion.runs.folder import Run, open_runs
 from fastfusion.runs.selection import SPLIT_KEYS, Selection, Split, select_clips
 from fastfusion.runtime.distributed import World, join_world
 from fastfusion.runtime.hardware import Precision, choose_dtype
 from fastfusion.settings import check_choice
+from fastfusion.tasks.profile import RESIZED
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Evaluation:
     selection: Selection
     logits: np.ndarray
     ablated_logits: dict[str, np.ndarray]
+    reasons: Sequence[str | None] = ()  # for each clip, why `predict` gives it no label
 
     def scores(self) -> dict[str, Any]:
         labels, original = self.selection.labels, ~self.selection.duplicated
@@ -33,11 +36,14 @@ class Evaluation:
             scores["ablations"] = {name: metrics.score(logits, labels) for name, logits in self.ablated_logits.items()}
         return scores
 
-    def predictions(self) -> list[dict[str, str]]:
-        rows = zip(self.selection.names, self.selection.labels, self.logits.argmax(axis=1), strict=True)
-        return [
-            {"clip": name, "truth": self.classes[truth], "label": self.classes[label]} for name, truth, label in rows
-        ]
+    def predictions(self) -> list[dict[str, str | None]]:
+        rows: list[dict[str, str | None]] = []
+        best = self.logits.argmax(axis=1)
+        for name, truth, label, reason in zip_longest(self.selection.names, self.selection.labels, best, self.reasons):
+            rows.append({"clip": name, "truth": self.classes[truth], "label": self.classes[label]})
+            if reason:
+                rows[-1] |= {"label": None, "reason": reason, "likeliest": self.classes[label]}
+        return rows
 
 
 def evaluate(
@@ -55,12 +61,16 @@ def evaluate(
     check_choice("split", split, SPLIT_KEYS)
     opened = open_runs([runs] if isinstance(runs, str | Path) else runs)
     with join_world(device) as world:
-        return evaluate_runs(opened, data, split, world, precision)
+        return evaluate_runs(opened, data, split, world, precision, mend=data is not None)
 
 
 def evaluate_runs(
-    runs: list[Run], data: str | Path | None, split: Split, world: World, precision: Precision
+    runs: list[Run], data: str | Path | None, split: Split, world: World, precision: Precision, *, mend: bool = False
 ) -> Evaluation:
+    """Every clip is scored by its likeliest class, so that no score gains from leaving out the hard ones.
+
+    Without `mend` the clips stay as the run's own test saw them.
+    """
     ensemble = Ensemble(runs, world.device, choose_dtype(precision, world.device))
     selections = [select_clips(run, data, split) for run in runs]
     for run, selection in zip(runs, selections, strict=True):
@@ -69,7 +79,13 @@ def evaluate_runs(
                 f"{run.folder}: its {split} clips differ from those of {runs[0].folder}, "
                 "so one may have trained on the other's"
             )
-    return evaluate_selections(ensemble, selections, world)
+    screened = [run.task.profile.screen(s.dataset, s.clips, mend=mend) for run, s in zip(runs, selections, strict=True)]
+    reasons = first_reasons([own for _, own in screened])
+    notes = [*selections[0].notes, *(note for note in screened[0][0].notes if note == RESIZED)]
+    if summary := without_label(reasons, "clip"):
+        notes += [summary, "The scores count such a clip by its likeliest class."]
+    selections = [replace(s, dataset=mended, notes=notes) for s, (mended, _) in zip(selections, screened, strict=True)]
+    return replace(evaluate_selections(ensemble, selections, world), reasons=reasons)
 
 
 def evaluate_selections(ensemble: Ensemble, selections: list[Selection], world: World) -> Evaluation:

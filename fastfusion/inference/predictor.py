@@ -1,5 +1,7 @@
 """Labels for raw clips."""
 
+import dataclasses
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +12,7 @@ from scipy.special import softmax
 
 from fastfusion import data
 from fastfusion.errors import InputError
-from fastfusion.inference.classifier import Ensemble
+from fastfusion.inference.classifier import Ensemble, first_reasons, without_label
 from fastfusion.runs.folder import open_runs
 from fastfusion.runtime.hardware import Precision, choose_device, choose_dtype
 
@@ -19,16 +21,20 @@ RawClip = str | Path | np.ndarray | Mapping[str, Any]
 
 # Clips are read this many at a time, which bounds memory.
 CHUNK = 256
+NOBODY = "no body is seen"
 
 
 @dataclass(frozen=True)
 class Prediction:
-    label: str
+    """Where the run cannot judge the clip, `label` is None, `reason` says why, and `probabilities` mean little."""
+
+    label: str | None
     probabilities: dict[str, float]
+    reason: str | None = None
 
     @property
     def confidence(self) -> float:
-        return self.probabilities[self.label]
+        return 0.0 if self.label is None else self.probabilities[self.label]
 
 
 class Predictor:
@@ -51,19 +57,15 @@ class Predictor:
         return self.predict_many([clip])[0]
 
     def predict_many(self, clips: Iterable[RawClip]) -> list[Prediction]:
-        return [
-            Prediction(self.classes[row.argmax()], dict(zip(self.classes, row.tolist(), strict=True)))
-            for row in self.probabilities(clips)
-        ]
+        clips = [clips] if isinstance(clips, str | Path | Mapping) else clips
+        return self.judge([self.by_modality(clip) for clip in clips])
 
     def probabilities(self, clips: Iterable[RawClip]) -> np.ndarray:
-        """[clips, classes]."""
-        clips = [clips] if isinstance(clips, str | Path | Mapping) else list(clips)
-        self.notes = []
-        logits = np.empty((len(clips), len(self.classes)))
-        for start in range(0, len(clips), CHUNK):
-            logits[start : start + CHUNK] = self._logits([self.by_modality(c) for c in clips[start : start + CHUNK]])
-        return softmax(logits, axis=1)
+        """[clips, classes]. An array cannot hold a reason, so clips that would get no label raise a warning."""
+        predictions = self.predict_many(clips)
+        if summary := without_label([prediction.reason for prediction in predictions], "clip"):
+            warnings.warn(summary, stacklevel=2)
+        return np.reshape([list(p.probabilities.values()) for p in predictions], (-1, len(self.classes)))
 
     def by_modality(self, clip: RawClip) -> dict[str, Any]:
         """A bare array is of the main modality. So is a bare file, unless the run reads several and it is another's."""
@@ -76,16 +78,46 @@ class Predictor:
                 raise InputError(f"this run reads {', '.join(self.modalities)}, not '{modality}'")
         return dict(clip)
 
-    def _logits(self, clips: list[dict[str, Any]]) -> np.ndarray:
-        read: dict[tuple[data.ClipFormat, tuple[str, ...]], data.Clips] = {}
-        logits = []
-        for member in self.ensemble.members:
-            clip_format, modalities = key = member.task.format, member.task.modalities
-            if key not in read:
-                own = [{modality: clip[modality] for modality in modalities if modality in clip} for clip in clips]
-                if not all(own):
-                    raise InputError(f"each clip needs at least one of {', '.join(modalities)}")
-                read[key] = data.read_clips(own, clip_format)
-                self.notes = list(dict.fromkeys([*self.notes, *read[key].notes]))
-            logits.append(member.logits(member.feed(read[key]), np.arange(len(clips))))
-        return self.ensemble.combine(logits)
+    def judge(self, clips: list[dict[str, Any]], window_rate: float | None = None) -> list[Prediction]:
+        """`predict_many`, for clips that are already by modality.
+
+        A sliding window gives `window_rate`, the frame rate of a run that knows none. Its clips may have any length.
+        """
+        self.notes = []
+        chunks = (clips[start : start + CHUNK] for start in range(0, len(clips), CHUNK))
+        return [prediction for chunk in chunks for prediction in self._judge(chunk, window_rate)]
+
+    def _judge(self, clips: list[dict[str, Any]], window_rate: float | None) -> list[Prediction]:
+        try:
+            cleaned = self._read(clips, window_rate)
+        except data.NoBodyError:
+            if len(clips) == 1:
+                return [Prediction(None, dict.fromkeys(self.classes, 1 / len(self.classes)), NOBODY)]
+            half = len(clips) // 2
+            return self._judge(clips[:half], window_rate) + self._judge(clips[half:], window_rate)
+        every, logits, reasons = np.arange(len(clips)), [], []
+        for member, own in zip(self.ensemble.members, cleaned, strict=True):
+            mended, doubts = member.task.profile.screen(own, every, any_length=window_rate is not None)
+            self.notes = list(dict.fromkeys([*self.notes, *mended.notes]))
+            logits.append(member.logits(member.feed(mended), every))
+            reasons.append(doubts)
+        rows = softmax(self.ensemble.combine(logits).astype(np.float64), axis=1)
+        return [
+            Prediction(
+                None if reason else self.classes[row.argmax()],
+                dict(zip(self.classes, row.tolist(), strict=True)),
+                reason,
+            )
+            for row, reason in zip(rows, first_reasons(reasons), strict=True)
+        ]
+
+    def _read(self, clips: list[dict[str, Any]], window_rate: float | None) -> list[data.Clips]:
+        """The clips as each member reads them. Members that read alike share them."""
+        read = {}
+        for form, modalities in dict.fromkeys((task.format, task.modalities) for task in self.tasks):
+            own = [{modality: clip[modality] for modality in modalities if modality in clip} for clip in clips]
+            if not all(own):
+                raise InputError(f"each clip needs at least one of {', '.join(modalities)}")
+            timed = dataclasses.replace(form, frame_rate=window_rate) if window_rate and not form.frame_rate else form
+            read[form, modalities] = data.read_clips(own, timed)
+        return [read[task.format, task.modalities] for task in self.tasks]

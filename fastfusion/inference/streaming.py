@@ -1,76 +1,97 @@
 """Labels with times, from a window that slides over a long recording or over frames as they arrive."""
 
+import contextlib
+import itertools
+import math
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fastfusion import data
+from fastfusion.data.loading.single import read_raw
 from fastfusion.errors import InputError
-from fastfusion.inference.predictor import CHUNK, Prediction, Predictor, RawClip
+from fastfusion.inference.predictor import CHUNK, NOBODY, Prediction, Predictor, RawClip
+from fastfusion.inference.windows import Length, Timeline, at_rate
 
-# Time is the third axis from the end of [T,V,C] and [P,T,V,C], and the second of [T,C].
-_TIME_AXIS = {"skeleton": -3, "inertial": -2}
+USUAL_FPS = 30.0
+_TIMED = ("skeleton", "inertial")  # the first that a run reads sets the time
 
 
 @dataclass(frozen=True)
 class Span:
-    """Seconds from the first frame. `label` is None below the threshold, and if most frames show nobody."""
+    """Seconds on the file's clock, or else from the first frame. Where `label` is None, `reason` says why."""
 
     start: float
     end: float
     label: str | None
     confidence: float
+    reason: str | None = None
 
 
 class SlidingWindow:
-    """`window` and `stride` count frames of the skeleton, or samples of the sensor if the run reads no skeleton.
+    """`window` and `stride` are seconds, such as "1.5s", or a number of frames (of samples, without a skeleton).
 
-    The window defaults to the median length of the run's training clips and the stride to a quarter of it. `fps` only
-    turns frames into seconds; it defaults to 30 for skeletons and to the run's rate for a sensor.
+    The window defaults to the duration of the run's median training clip, and the stride to a quarter of it. `fps` is
+    the rate of whatever has no clock: the recording, and the training clips if the run does not know their rate. It
+    defaults to the run's rate, or to 30.
     """
 
     def __init__(
         self,
         predictor: Predictor,
         *,
-        window: int | None = None,
-        stride: int | None = None,
+        window: int | str | None = None,
+        stride: int | str | None = None,
         fps: float | None = None,
         threshold: float = 0.5,
     ) -> None:
+        if not ((fps is None or 0 < fps < math.inf) and 0 <= threshold <= 1):
+            raise InputError("fps must be above 0, and threshold between 0 and 1")
         self.predictor, self.threshold = predictor, threshold
-        lengths = {m: n for task in predictor.tasks for m, n in task.facts["clip_lengths"].items()}
-        self._clock = next((modality for modality in _TIME_AXIS if modality in lengths), "")
-        if not self._clock:
+        self.notes: list[str] = []  # on the latest recording or live window
+        self._tasks = {modality: task for task in predictor.tasks for modality in task.modalities}
+        self._main = next((modality for modality in _TIMED if modality in self._tasks), "")
+        if not self._main:
             raise InputError("a sliding window needs a run that reads skeletons or inertial data")
-        self.window: int = lengths[self._clock] if window is None else window
-        self.stride = max(self.window // 4, 1) if stride is None else stride
-        usual_rate = 30.0 if self._clock == "skeleton" else predictor.tasks[0].recipe.data.inertial_rate
-        self.fps = usual_rate if fps is None else fps
-        if not (self.window >= 1 and self.stride >= 1 and self.fps > 0 and 0 <= threshold <= 1):
-            raise InputError("window and stride must be at least 1, fps above 0, and threshold between 0 and 1")
-        self._recent: deque[dict[str, np.ndarray]] = deque(maxlen=self.window)
+        if len({task.format.inertial_rate for task in predictor.tasks if "inertial" in task.modalities}) > 1:
+            raise InputError("a sliding window needs runs that have the same data.inertial_rate")
+        self._window = None if window is None else Length.parse("window", window)
+        self._stride = None if stride is None else Length.parse("stride", stride)
+        form, self._given_fps = self._tasks[self._main].format, fps
+        if self._main == "skeleton":
+            self._known_rate, usual_rate = form.frame_rate, form.frame_rate or USUAL_FPS
+        else:
+            self._known_rate, usual_rate = form.inertial_rate if form.inertial_clock else None, form.inertial_rate
+        self.fps = fps or usual_rate
+        self._training_rate = self._known_rate or self.fps
+        self.window, self.stride = (round(frames) for frames in self._lengths(self.fps, self._training_rate))
+        self._recent: deque[dict[str, np.ndarray]] = deque(maxlen=self.window + self.stride)
         self._pushed = 0
 
     def scan(self, recording: RawClip) -> list[Span]:
-        """A span for each window. The last one ends with the recording. Modalities are aligned by relative time."""
-        tracks = {
-            modality: self._read(modality, raw) for modality, raw in self.predictor.by_modality(recording).items()
-        }
-        if self._clock not in tracks:
-            raise InputError(f"a sliding window needs the recording's {self._clock}")
-        frames = tracks[self._clock].shape[_TIME_AXIS[self._clock]]
-        window = min(self.window, frames)
-        starts = [*range(0, frames - window, self.stride), frames - window]
-        spans = []
-        for first in range(0, len(starts), CHUNK):
-            chunk = starts[first : first + CHUNK]
-            clips = [{m: _cut(m, track, s, s + window, frames) for m, track in tracks.items()} for s in chunk]
-            spans += [self._span(s, s + window, p) for s, p in zip(chunk, self._predict(clips), strict=True)]
+        """A span for each window. The last one ends with the recording."""
+        given = self.predictor.by_modality(recording)
+        tracks = {m: getattr(read_raw({m: part}, self._tasks[m].format), m) for m, part in given.items()}
+        if self._main not in tracks:
+            raise InputError(f"a sliding window needs the recording's {self._main}")
+        timeline = Timeline.of(tracks, self._main, self.fps)
+        if timeline.clock is None:
+            windows = timeline.windows(self.window, self.stride)
+        else:  # a sensor file with a clock has been read at the run's rate
+            training_rate = self._training_rate if self._main == "skeleton" else timeline.rate
+            windows = timeline.windows(*self._lengths(timeline.rate, training_rate))
+        spans, notes = [], []
+        while chunk := list(itertools.islice(windows, CHUNK)):
+            spans += self._spans(timeline, chunk)
+            notes += self.notes
+        # Windows overlap, so only the whole recording counts each mended value once.
+        with contextlib.suppress(InputError):
+            self.predictor.judge([tracks], self._training_rate)
+            notes = self.predictor.notes
+        self.predictor.notes = self.notes = list(dict.fromkeys([*notes, *self._clock_notes(timeline)]))
         return spans
 
     def push(self, frame: np.ndarray | Mapping[str, Any] | None) -> Span | None:
@@ -78,60 +99,80 @@ class SlidingWindow:
 
         A frame is a skeleton [V,C] or [P,V,C] with each person in a steady place, or None if nobody is in view. With
         several modalities it is a mapping, whose "inertial" holds the samples [n,C] since the previous frame.
+        A run without a skeleton takes a sample [C] or a packet [n,C], and gives the latest window that is complete.
         """
-        parts = self.predictor.by_modality(frame if isinstance(frame, Mapping) else {self._clock: frame})
-        self._recent.append({m: self._copy(m, part) for m, part in parts.items() if part is not None and np.size(part)})
-        self._pushed += 1
-        start = self._pushed - self.window
-        if start < 0 or start % self.stride:
+        given = self.predictor.by_modality(frame if isinstance(frame, Mapping) else {self._main: frame})
+        parts = {m: self._copy(m, part) for m, part in given.items() if part is not None and np.size(part)}
+        frames = [parts]
+        if self._main == "inertial" and given.get("inertial") is not None:
+            frames = [{"inertial": sample[None]} for sample in parts.get("inertial", ())]
+        self._recent.extend(frames)
+        self._pushed += len(frames)
+        late = (self._pushed - self.window) % self.stride  # frames since a window last ended
+        if self._pushed < self.window or late >= len(frames):
             return None
-        clip = {
-            m: _join(m, [tick.get(m) for tick in self._recent]) for m in _TIME_AXIS if any(m in t for t in self._recent)
-        }
-        return self._span(start, self._pushed, self._predict([clip])[0] if clip else None)
+        recent = list(self._recent)[-late - self.window :][: self.window]
+        tracks = {m: _joined([tick.get(m) for tick in recent], m, self._main) for m in _TIMED}
+        timeline = Timeline({m: t for m, t in tracks.items() if t}, self._main, self.fps, np.arange(self.window), None)
+        (span,), end = self._spans(timeline, [(0, self.window)]), self._pushed - late
+        return replace(span, start=(end - self.window) / self.fps, end=end / self.fps)
 
-    def _read(self, modality: str, raw: Any) -> Any:
-        if modality not in _TIME_AXIS:
-            return raw
-        if isinstance(raw, np.ndarray):
-            if raw.ndim < -_TIME_AXIS[modality]:
-                raise InputError(f"a {modality} recording of shape {raw.shape} has too few dimensions")
-            return raw
-        task = next(task for task in self.predictor.tasks if modality in task.modalities)
-        return data.read_recording(raw, task.format, modality)
+    def _lengths(self, rate: float, training_rate: float) -> tuple[float, float]:
+        """The window and the stride, in frames of a recording at `rate`."""
+        typical = self._tasks[self._main].facts["clip_lengths"][self._main]
+        if self._window is None:
+            window, quarter = typical * rate / training_rate, max(typical // 4, 1) * rate / training_rate
+        else:
+            window = self._window.frames(rate)
+            quarter = window / 4 if self._window.in_seconds else window // 4
+        return max(window, 1), max(self._stride.frames(rate) if self._stride else quarter, 1)
+
+    def _clock_notes(self, timeline: Timeline) -> Iterable[str]:
+        if timeline.clock is None or math.isclose(timeline.rate, self.fps, rel_tol=0.05):
+            return
+        if self._main == "skeleton" and not self._known_rate:
+            yield (
+                f"The recording has {timeline.rate:g} frames a second. The run does not know its training clips' "
+                f"rate, and takes it to be {self.fps:g}; if it was another, give that as fps."
+            )
+        elif self._given_fps:
+            yield "The recording has a clock of its own, so fps does not apply."
 
     def _copy(self, modality: str, part: Any) -> np.ndarray:
         """Cameras reuse their buffers, and a wrong frame is refused now instead of spoiling a whole window."""
-        if modality not in _TIME_AXIS:
-            raise InputError(f"live frames can be {' or '.join(_TIME_AXIS)}, not {modality}")
-        array = np.array(part, dtype=np.float32, ndmin=-_TIME_AXIS[modality])
-        form = next(task.format for task in self.predictor.tasks if modality in task.modalities)
-        expected = (
-            (form.layout.joints, len(form.channels))
-            if modality == "skeleton" and form.layout
-            else (form.inertial_channels,)
-        )
+        if modality not in _TIMED:
+            raise InputError(f"live frames can be {' or '.join(_TIMED)}, not {modality}")
+        form = self._tasks[modality].format
+        expected = (form.body.joints, len(form.channels)) if modality == "skeleton" else (form.inertial_channels,)
+        array = np.array(part, dtype=np.float32, ndmin=1 + len(expected))
         if array.shape[1:] != expected:
             raise InputError(f"a {modality} frame must end in the shape {expected}, not {np.shape(part)}")
         return array
 
-    def _predict(self, clips: list[dict[str, Any]]) -> list[Prediction | None]:
-        try:
-            if any("skeleton" in clip and _mostly_empty(clip["skeleton"]) for clip in clips):
-                raise data.NoBodyError("too few frames show a body")
-            return list(self.predictor.predict_many(clips))
-        except data.NoBodyError:
-            if len(clips) > 1:
-                half = len(clips) // 2
-                return self._predict(clips[:half]) + self._predict(clips[half:])
-            others = {modality: raw for modality, raw in clips[0].items() if modality != "skeleton"}
-            usable = all(others.keys() & task.modalities for task in self.predictor.tasks)
-            return self._predict([others]) if usable else [None]
+    def _spans(self, timeline: Timeline, windows: list[tuple[float, float]]) -> list[Span]:
+        clips = [timeline.cut(*window) for window in windows]
+        for clip in clips:
+            if self._main in clip and timeline.clock is None and self.fps != self._training_rate:
+                clip[self._main] = at_rate(self._main, clip[self._main], self.fps, self._training_rate)
+        predictions = self._predict(clips)
+        self.notes = self.predictor.notes
+        # Where cleaning finds nobody, the other modalities may still tell.
+        for row in (row for row, prediction in enumerate(predictions) if prediction.reason == NOBODY):
+            (predictions[row],) = self._predict([{m: part for m, part in clips[row].items() if m != "skeleton"}])
+        spans = []
+        for (start, end), prediction in zip(windows, predictions, strict=True):
+            reason = prediction.reason
+            if not reason and prediction.confidence < self.threshold:
+                reason = f"the confidence is below {self.threshold:.0%}"
+            label = None if reason else prediction.label
+            spans.append(Span(timeline.seconds(start), timeline.seconds(end), label, prediction.confidence, reason))
+        return spans
 
-    def _span(self, start: int, end: int, prediction: Prediction | None) -> Span:
-        confidence = prediction.confidence if prediction else 0.0
-        label = prediction.label if prediction and confidence >= self.threshold else None
-        return Span(start / self.fps, end / self.fps, label, confidence)
+    def _predict(self, clips: list[dict[str, Any]]) -> list[Prediction]:
+        usable = [all(clip.keys() & task.modalities for task in self.predictor.tasks) for clip in clips]
+        judged = iter(self.predictor.judge(list(itertools.compress(clips, usable)), self._training_rate))
+        empty = "most frames show nobody" if self._main == "skeleton" else "most samples are missing"
+        return [next(judged) if is_usable else Prediction(None, {}, empty) for is_usable in usable]
 
 
 def merge_spans(spans: Iterable[Span]) -> list[Span]:
@@ -148,27 +189,16 @@ def merge_spans(spans: Iterable[Span]) -> list[Span]:
     return merged
 
 
-def _mostly_empty(skeleton: np.ndarray) -> bool:
-    """Whether most frames show nobody. A label would then claim more time than was seen."""
-    in_frame = (np.nan_to_num(np.moveaxis(skeleton, -3, 0)) != 0).reshape(skeleton.shape[-3], -1).any(axis=1)
-    return 2 * in_frame.sum() < len(in_frame)
-
-
-def _cut(modality: str, track: Any, start: int, end: int, frames: int) -> Any:
-    """The part of a track that lies in frames start to end, of `frames`."""
-    if modality not in _TIME_AXIS:
-        return data.Video(data.Source(Path(track)), start / frames, end / frames)
-    length = track.shape[_TIME_AXIS[modality]]
-    part = slice(start * length // frames, -(-end * length // frames))
-    return track[..., part, :, :] if modality == "skeleton" else track[part]
-
-
-def _join(modality: str, parts: list[np.ndarray | None]) -> np.ndarray:
-    present = [part for part in parts if part is not None]
-    if modality != "skeleton":
-        return np.concatenate(present)
-    clip = np.full((max(map(len, present)), len(parts), *present[0].shape[1:]), np.nan, dtype=np.float32)
-    for frame, persons in enumerate(parts):
-        if persons is not None:
-            clip[: len(persons), frame] = persons
-    return clip
+def _joined(parts: list[np.ndarray | None], modality: str, main: str) -> data.Recording | None:
+    """The live frames of one modality, with NaN where the main one had none."""
+    if not (present := [part for part in parts if part is not None]):
+        return None
+    if modality == "inertial":
+        lost = np.full_like(present[0][: int(modality == main)], np.nan)
+        values = np.concatenate([lost if part is None else part for part in parts])[None, :, None]
+    else:
+        values = np.full((max(map(len, present)), len(parts), *present[0].shape[1:]), np.nan, dtype=np.float32)
+        for frame, persons in enumerate(parts):
+            if persons is not None:
+                values[: len(persons), frame] = persons
+    return data.Recording("the live frames", values)

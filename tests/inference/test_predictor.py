@@ -52,7 +52,8 @@ def test_one_frame_and_missing_joints_give_probabilities(trained, clips):
     holed = clip.copy()
     holed[..., 5:9, 3, :] = np.nan
     predictor = training.Predictor(trained)
-    np.testing.assert_allclose(predictor.probabilities([clip[..., :1, :, :], holed]).sum(axis=1), 1)
+    with pytest.warns(UserWarning, match="1 of 2 clips.*shorter"):
+        np.testing.assert_allclose(predictor.probabilities([clip[..., :1, :, :], holed]).sum(axis=1), 1)
     assert any("4 missing joint" in note for note in predictor.notes)
 
 
