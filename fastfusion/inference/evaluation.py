@@ -16,7 +16,6 @@ from fastfusion.runs.selection import SPLIT_KEYS, Selection, Split, select_clips
 from fastfusion.runtime.distributed import World, join_world
 from fastfusion.runtime.hardware import Precision, choose_dtype
 from fastfusion.settings import check_choice
-from fastfusion.tasks.profile import RESIZED
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def evaluate_runs(
             )
     screened = [run.task.profile.screen(s.dataset, s.clips, mend=mend) for run, s in zip(runs, selections, strict=True)]
     reasons = first_reasons([own for _, own in screened])
-    notes = [*selections[0].notes, *(note for note in screened[0][0].notes if note == RESIZED)]
+    notes = [*selections[0].notes, *screened[0][0].notes[len(selections[0].dataset.notes) :]]
     if summary := without_label(reasons, "clip"):
         notes += [summary, "The scores count such a clip by its likeliest class."]
     selections = [replace(s, dataset=mended, notes=notes) for s, (mended, _) in zip(selections, screened, strict=True)]

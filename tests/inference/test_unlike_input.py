@@ -100,6 +100,12 @@ def test_a_run_in_metres_scales_another_unit(poses, tmp_path):
     np.testing.assert_allclose(softmax(evaluation.logits, 1), in_feet[evaluation.selection.clips], atol=1e-4)
 
 
+def test_another_known_order_of_the_same_joints_is_undone(predictor, poses):
+    expected, reordered = predictor.probabilities(poses), [clip[:, [3, 2, 1, 0, *range(4, 20)]] for clip in poses]
+    np.testing.assert_allclose(predictor.probabilities(reordered), expected, atol=1e-4)
+    assert predictor.notes == ["Joints in the order of utd20 were put in the run's order."]
+
+
 def test_the_command_prints_the_reason_and_labels_the_other_files(trained, poses, tmp_path, capsys):
     files = [tmp_path / f"{name}.npy" for name in ("intact", "z_up", "zeros")]
     for file, clip in zip(files, [poses[0], poses[0][..., [0, 2, 1]], 0 * poses[0]], strict=True):

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
-from fastfusion.data import Clips, Dataset
-from fastfusion.tasks.profile.measures import MEASURES, OF_MODALITY
+from fastfusion.data import ClipFormat, Clips, Dataset
+from fastfusion.layouts import BUILT_IN
+from fastfusion.tasks.profile.measures import MEASURES, OF_MODALITY, of_skeleton
 from fastfusion.tasks.profile.spread import Spread
 
 MAX_CLIPS = 4000  # that a profile is learned from
@@ -49,35 +50,45 @@ class Profile:
     ) -> tuple[C, list[str | None]]:
         """The clips with what is certain mended, and for each of `indices` the reason to give it no label, if any.
 
-        Only a unit of length is certain: nothing else makes a body of the usual shape too large or too small.
+        A cause is certain if undoing it, and nothing else, makes the clip like the training clips in every measure.
         """
-        reasons, factors = [], {}
+        reasons, skeletons, notes = [], {}, []
+        stores = {modality: getattr(clips, modality) for modality, spreads in self._spreads.items() if spreads}
         for index in indices:
-            unusual = self._unusual(clips, index, any_length)
-            if mend and [name for name, _ in unusual] == ["size"]:
-                factors[index] = np.exp(-unusual.pop()[1][0])
-            reasons.append(next((MEASURES[name].complaint(offsets) for name, offsets in unusual), None))
-        return _resized(clips, factors) if factors else clips, reasons
+            clip = {modality: store[index] for modality, store in stores.items() if store and store.frames[index]}
+            reason = self._reason(clip, clips.format, any_length)
+            if reason and mend and "skeleton" in clip:
+                for skeleton, note in self._mends(clip["skeleton"], clips.format):
+                    if not self._reason(clip | {"skeleton": skeleton}, clips.format, any_length):
+                        reason, skeletons[index] = None, skeleton
+                        notes.append(note)
+                        break
+            reasons.append(reason)
+        if skeletons and clips.skeleton:
+            store = dataclasses.replace(clips.skeleton, values=clips.skeleton.values.copy())
+            for index, skeleton in skeletons.items():
+                store[index][...] = skeleton
+            clips = dataclasses.replace(clips, skeleton=store, notes=[*clips.notes, *dict.fromkeys(notes)])
+        return clips, reasons
 
-    def _unusual(self, clips: Clips, index: int, any_length: bool) -> list[tuple[str, np.ndarray]]:
-        """The names of the measures that are past their limits, with their offsets."""
-        unusual = []
-        for modality, spreads in self._spreads.items():
-            store = getattr(clips, modality)
-            if not spreads or store is None or not store.frames[index]:
-                continue
-            measured = OF_MODALITY[modality](store[index], clips.format)
+    def _reason(self, clip: Mapping[str, np.ndarray], form: ClipFormat, any_length: bool) -> str | None:
+        for modality, values in clip.items():
+            spreads, measured = self._spreads[modality], OF_MODALITY[modality](values, form)
             for name, measure in MEASURES.items():
                 if name in spreads and spreads[name].distance(measured[name]) > spreads[name].limit:
                     offsets = spreads[name].offsets(measured[name])
                     if measure.side * offsets[0] >= 0 and not (any_length and name == "length"):
-                        unusual.append((name, offsets))
-        return unusual
+                        return measure.complaint(offsets)
+        return None
 
-
-def _resized(clips: C, factors: Mapping[int, float]) -> C:
-    assert clips.skeleton is not None
-    store = dataclasses.replace(clips.skeleton, values=clips.skeleton.values.copy())
-    for index, factor in factors.items():
-        store[index][..., : clips.format.axes] *= factor
-    return dataclasses.replace(clips, skeleton=store, notes=[*clips.notes, RESIZED])
+    def _mends(self, skeleton: np.ndarray, form: ClipFormat) -> Iterator[tuple[np.ndarray, str]]:
+        """Other readings of a clip with the same movement, each with the note that it needs."""
+        if size := self._spreads["skeleton"].get("size"):
+            resized = skeleton.copy()
+            resized[..., : form.axes] /= np.exp(size.offsets(of_skeleton(skeleton, form)["size"]))
+            yield resized, RESIZED
+        names = form.body.joint_names
+        for layout in BUILT_IN.values():
+            if layout.joint_names != names and sorted(layout.joint_names) == sorted(names):
+                order = [layout.joint_names.index(name) for name in names]
+                yield skeleton[:, :, order], f"Joints in the order of {layout.name} were put in the run's order."
