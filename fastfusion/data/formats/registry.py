@@ -12,17 +12,18 @@ from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.options import MODALITIES, LoadOptions
 from fastfusion.data.core.recording import RawClip, Recording
 from fastfusion.data.core.sources import Source, Video
-from fastfusion.data.formats import matlab, npy, ntu_text, tables, ucla_json, video
+from fastfusion.data.formats import matlab, npy, tables, video
 from fastfusion.data.formats.format import FileFormat, Hints
 from fastfusion.data.formats.names import MODALITY_WORDS, sensor_rank, words
 from fastfusion.data.formats.signals import combine
+from fastfusion.data.formats.skeletons import clip_json, ntu_text
 from fastfusion.errors import InputError
 from fastfusion.files import blaming
 
 ENTRY_POINTS = "fastfusion.formats"
 
 # A file has the first format that lists its suffix and recognises it. Plug-ins come before these.
-FORMATS = (npy.FORMAT, tables.FORMAT, ntu_text.FORMAT, matlab.FORMAT, ucla_json.FORMAT, video.FORMAT)
+FORMATS = (npy.FORMAT, tables.FORMAT, ntu_text.FORMAT, matlab.FORMAT, clip_json.FORMAT, video.FORMAT)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from fastfusion.errors import InputError
 
 JPEG_QUALITY = 95
 MAX_THREADS = 16
-_CODE = code_hash([Path(__file__), Path(read_video.__code__.co_filename)])
+_CODE = code_hash([Path(__file__), Path(read_video.__code__.co_filename).parent])
 
 
 class VideoSampler:

@@ -1,0 +1,1 @@
+"""Formats that hold only skeletons: those of benchmarks, pose estimators and motion capture."""
