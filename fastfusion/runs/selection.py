@@ -34,14 +34,15 @@ class Selection:
     dataset: Dataset
     clips: np.ndarray
     labels: np.ndarray
-    duplicated: np.ndarray  # for each clip, whether it copies a training clip (a test clip: or a validation clip)
+    duplicated: np.ndarray  # whether each copies or overlaps a training clip (a test clip: or a validation clip)
     notes: list[str] = field(default_factory=list)
 
     @staticmethod
     def of_split(dataset: Dataset, split: Split) -> "Selection":
         train, validation, clips = (dataset.splits[name] for name in ("train", "val", SPLIT_KEYS[split]))
         seen = np.concatenate([train, validation]) if split == "test" else train  # validation chooses the weights
-        return Selection(dataset, clips, dataset.labels[clips], dataset.among(clips, dataset.hashes[seen]))
+        duplicated = dataset.among(clips, dataset.hashes[seen]) | dataset.overlapping(clips, seen)
+        return Selection(dataset, clips, dataset.labels[clips], duplicated)
 
     @property
     def names(self) -> list[str]:

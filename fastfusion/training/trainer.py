@@ -134,9 +134,11 @@ def _notes(learner: Learner, dataset: Dataset) -> list[str]:
         *dataset.notes,
         *learner.task.notes(dataset, np.concatenate([train, validation, test])),
     ]
-    if duplicates := Selection.of_split(dataset, "test").duplicated.sum():
+    if (duplicated := Selection.of_split(dataset, "test").duplicated).any():
         originals = "training or validation" if validation.size else "training"
-        notes.append(f"{duplicates:,} of the {len(test):,} test clips are exact copies of {originals} clips.")
+        exact = dataset.among(test[duplicated], dataset.hashes[np.concatenate([train, validation])]).all()
+        relation = "are exact copies of" if exact else "share frames with"
+        notes.append(f"{duplicated.sum():,} of the {len(test):,} test clips {relation} {originals} clips.")
     if untrained := [dataset.classes[c] for c in np.setdiff1d(dataset.labels, dataset.labels[train])]:
         notes.append(f"These classes have no training clip: {', '.join(untrained)}.")
     if late := [str(epoch) for epoch in recipe.optimizer.milestones if epoch >= recipe.epochs]:

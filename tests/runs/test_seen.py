@@ -169,3 +169,14 @@ def test_folds_ask_about_names_that_may_be_people(tmp_path):
 def test_the_label_001_stays_001(run):
     assert {row["truth"] for row in training.evaluate(run).predictions()} == {"001", "002"}
     assert set(training.Predictor(run).predict(person(0, 40) / 640).probabilities) == {"001", "002"}
+
+
+def test_test_clips_that_overlap_training_clips_in_a_given_split_are_scored_apart(tmp_path):
+    for seed, label in enumerate("ab"):
+        take = person(seed, 60)
+        for number, start in enumerate(range(0, 50, 10)):
+            write(tmp_path / "data" / ("test" if number == 2 else "train") / label / f"{number}.npy", take[start:][:20])
+        write(tmp_path / "data/test" / label / "fresh.npy", person(seed + 2, 20))
+    results = fit(tmp_path / "run", tmp_path / "data")
+    assert "2 of the 4 test clips share frames with training clips." in results["notes"]
+    assert results["test"]["without_duplicates"]["clips"] == 2

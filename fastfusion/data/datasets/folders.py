@@ -110,14 +110,14 @@ def _paired(files: list[tuple[Source, _Spot, str]]) -> Clips:
         return clips
 
     plain = by(without_modality)
-    if len(plain) < len(files) or len({(modality, sensor_rank(source.stem)) for source, _, modality in files}) < 2:
+    if len({(modality, sensor_rank(source.stem)) for source, _, modality in files}) < 2:
         return plain
-    for clips in (
-        by(lambda name: without_modality(name, or_rate=True)),
-        by(lambda name: _MODALITY_WORD.split(name)[0].strip("-_ ./") or name),
-    ):
-        parts = [[sensor_rank(source.stem) for source in own] for clip in clips.values() for own in clip.values()]
-        if len(clips) < len(files) and all(len(set(ranks)) == len(ranks) for ranks in parts):
+    ways = [lambda name: without_modality(name, or_rate=True)]
+    if len(plain) == len(files):
+        ways.append(lambda name: _MODALITY_WORD.split(name)[0].strip("-_ ./") or name)
+    for clips in map(by, ways):
+        parts = ([sensor_rank(source.stem) for source in own] for clip in clips.values() for own in clip.values())
+        if len(clips) < len(plain) and all(len(set(ranks)) == len(ranks) for ranks in parts):
             return clips
     return plain
 

@@ -100,6 +100,11 @@ class Dataset(Clips):
         """For each of these clips, whether the digest of any of its modalities is in `known`."""
         return splits.find_copies(self.hashes[clips], known) >= 0
 
+    def overlapping(self, clips: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """For each of these clips, whether it holds some of the very frames of one of the others."""
+        pairs = np.array([*landmarks.overlaps(self.stores, np.union1d(clips, others))], int).reshape(-1, 2)
+        return np.isin(clips, pairs[np.isin(pairs, others).any(1)])
+
     def hold_out(
         self, indices: Sequence[int] | np.ndarray, share: float, seed: int = 0
     ) -> tuple[np.ndarray, np.ndarray, str]:
