@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bench.harness.machine import DEVICE
+
 
 @dataclass(frozen=True)
 class Mode:
@@ -12,7 +14,7 @@ class Mode:
     training: bool = True
     eager: bool = False
     """Wall time of plain calls, in place of GPU time of graph replays."""
-    device: str = "cuda"
+    device: str = DEVICE
 
     def label(self, problem: str) -> str:
         """`problem`, and whatever differs from the default mode."""

@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from bench.harness.machine import ON_GPU
 from bench.harness.mode import GRAPHED, Mode
-from bench.harness.results import OURS, Row
+from bench.harness.results import OURS, Row, WrongResultError, failed
 from bench.harness.timing import Work, bytes_per_us, capture, device_times, peak_mib, wall_times
 from fastfusion.verify.calls import as_tuple
 
@@ -18,6 +20,11 @@ Function = Callable[..., Tensor | tuple[Tensor, ...]]
 # Tells a wrong function from bfloat16 rounding, which kinks and long sums amplify. `verify` holds the strict rule.
 TOLERANCE = 0.1
 PEER_TOLERANCE = 0.3  # plain bfloat16 loses more than a tenth of some small gradients, and is still a fair peer
+
+LONGEST_TURN_US = 25_000  # twenty calls of every slow peer would keep the other jobs paused for a minute
+
+# Inductor fuses row and column sums by default, which is one suspect for the wrong gradients that we saw.
+WITHOUT_MIXED_REDUCTIONS = {"triton.mix_order_reduction": False}
 
 
 @dataclass(frozen=True)
@@ -36,9 +43,13 @@ class Problem:
     """Open while the problem is checked and timed."""
 
 
-def compiled(function: Function) -> Function:
-    """Compiled on first use, for exactly the shapes that it then sees."""
-    return torch.compile(function, dynamic=False, fullgraph=True)
+def compiler_options(options: dict[str, Any] | None = None) -> dict[str, Any]:
+    """For `torch.compile`: one graph, for exactly the shapes of its first call."""
+    return {"dynamic": False, "fullgraph": True, "options": options or None}
+
+
+def compiled(function: Function, options: dict[str, Any] | None = None) -> Function:
+    return torch.compile(function, **compiler_options(options))
 
 
 def eager_and_compiled(ours: Function, plain: Function) -> dict[str, Function]:
@@ -59,47 +70,51 @@ def relative_error(result: Sequence[Tensor], truth: Sequence[Tensor]) -> float:
     return torch.stack(errors).nan_to_num(torch.inf).max().item()
 
 
-def failed(benchmark: str, problem: str, contender: str, failure: Exception) -> Row:
-    note = str(failure).strip().partition("\n")[0][:100]
-    return Row(benchmark, problem, contender, None, note=note or type(failure).__name__)
+def require_close(result: Sequence[Tensor], truth: Sequence[Tensor], tolerance: float = TOLERANCE) -> None:
+    if (error := relative_error(result, truth)) > tolerance:
+        raise WrongResultError(f"wrong result: relative error {error:.2g}")
 
 
-def measure_problem(benchmark: str, problem: Problem, peers: bool, timed: bool) -> list[Row]:
-    """Check each contender against the oracle, then time those that passed."""
-    with problem.context():
-        return _measure(benchmark, problem, peers, timed)
-
-
-def _measure(benchmark: str, problem: Problem, peers: bool, timed: bool) -> list[Row]:
+def _checker(problem: Problem) -> Callable[[str], Work]:
+    """A function that checks a contender against the oracle, and returns its forward and backward pass."""
     torch.manual_seed(0)
-    torch.compiler.reset()
     inputs = problem.inputs()
     wide = [x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in inputs]
     with torch.no_grad():
         noise = [torch.randn_like(y) for y in as_tuple(problem.contenders[OURS](*inputs))]
     truth = _step(problem.oracle, wide, [gradient.float() for gradient in noise])
 
-    works: dict[str, Work] = {}
-    memory, failures = {}, []
-    on_gpu = inputs[0].is_cuda
-    graphed = on_gpu and not problem.mode.eager
-    for name, function in problem.contenders.items():
-        if name != OURS and not peers:
-            continue
-        try:
-            # Each contender gets the gradient in the layout of its own output.
-            incoming = [torch.empty_like(y).copy_(g) for y, g in zip(as_tuple(function(*inputs)), noise, strict=True)]
-            work = partial(_step, function, inputs, incoming)
-            if (error := relative_error(work(), truth)) > (TOLERANCE if name == OURS else PEER_TOLERANCE):
-                raise ValueError(f"wrong result: relative error {error:.2g}")
-            memory[name] = peak_mib(work) if on_gpu else None
-            works[name] = capture(work) if graphed and timed else work
-        except Exception as failure:
-            if name == OURS:
-                raise
-            failures.append(failed(benchmark, problem.label, name, failure))
-    if not timed:
-        return failures
-    times = device_times(works) if graphed else wall_times(works)
+    def checked(name: str) -> Work:
+        function = problem.contenders[name]
+        # Each contender gets the gradient in the layout of its own output.
+        incoming = [torch.empty_like(y).copy_(g) for y, g in zip(as_tuple(function(*inputs)), noise, strict=True)]
+        work = partial(_step, function, inputs, incoming)
+        require_close(work(), truth, TOLERANCE if name == OURS else PEER_TOLERANCE)
+        return work
+
+    return checked
+
+
+def our_work(problem: Problem) -> Work:
+    with problem.context():
+        return _checker(problem)(OURS)
+
+
+def measure_problem(benchmark: str, problem: Problem, peers: bool = True) -> list[Row]:
+    """Check each contender against the oracle, then time those that passed."""
+    torch.compiler.reset()
+    works, memory, failures, graphed = {}, {}, [], ON_GPU and not problem.mode.eager
+    with problem.context():
+        checked = _checker(problem)
+        for name in problem.contenders if peers else [OURS]:
+            try:
+                work = checked(name)
+                memory[name] = peak_mib(work)
+                works[name] = capture(work) if graphed else work
+            except Exception as failure:
+                if name == OURS:
+                    raise
+                failures.append(failed(benchmark, problem.label, name, failure))
+        times = device_times(works) if graphed else wall_times(works, turn_us=LONGEST_TURN_US)
     floor = problem.floor_bytes / bytes_per_us() if graphed and problem.floor_bytes else None
     return [Row(benchmark, problem.label, name, times[name], "µs", memory[name], floor) for name in works] + failures

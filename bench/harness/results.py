@@ -3,18 +3,26 @@
 import csv
 import io
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
-from fastfusion.errors import InputError
-from fastfusion.files import write_atomically
+from fastfusion.files import blaming, write_atomically
 
+ROOT = Path(__file__).resolve().parents[2]
+PUBLISHED = ROOT / "bench"
+"""The docs show the rows of every CSV file in this folder."""
 OURS, SWEEP = "fastfusion", "sweep"
+OK, WRONG, FAILED, NOT_RUN = "ok", "wrong", "failed", "not run"
+
+
+class WrongResultError(ValueError):
+    """A contender ran, but did not compute the function."""
 
 
 @dataclass(frozen=True)
 class Row:
-    """One contender's result on one problem. Ours is called `OURS`; a failed contender has no value, and a note."""
+    """One contender's result on one problem. Ours is called `OURS`, and the names of its variants begin so."""
 
     benchmark: str
     problem: str
@@ -25,53 +33,53 @@ class Row:
     floor_us: float | None = None
     """The unavoidable bytes at this GPU's measured copy rate."""
     note: str = ""
+    status: str = OK
+    job: str = ""
+    """Times are compared only within one job, whose contenders took turns in one process."""
+    machine: str = ""
+    covers: str = ""
+    """The names from which `sources.digest` finds the code that was measured."""
+    digest: str = ""
+
+    @property
+    def is_ours(self) -> bool:
+        return self.contender.startswith(OURS)
+
+    @property
+    def failed(self) -> bool:
+        return self.status in (WRONG, FAILED)
 
 
-_COLUMNS = [*(field.name for field in fields(Row)), "machine"]
+_COLUMNS = [field.name for field in fields(Row)]
+_NUMBERS = ("value", "peak_mib", "floor_us")
 
 
-def write_csv(rows: Iterable[Row], path: Path, machine: str) -> None:
+def reason(failure: BaseException) -> str:
+    return " ".join(str(failure).split())[:200] or type(failure).__name__
+
+
+def failed(benchmark: str, problem: str, contender: str, failure: Exception) -> Row:
+    status = WRONG if isinstance(failure, WrongResultError) else FAILED
+    return Row(benchmark, problem, contender, None, note=reason(failure), status=status)
+
+
+def write_csv(rows: Iterable[Row], path: Path) -> None:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(_COLUMNS)
-    for row in rows:
-        writer.writerow([*(f"{v:.6g}" if isinstance(v, float) else v for v in astuple(row)), machine])
+    writer.writerows([f"{v:.6g}" if isinstance(v, float) else v for v in vars(row).values()] for row in rows)
     write_atomically(path, text.getvalue())
 
 
-def read_csv(path: Path, machine: str) -> list[Row]:
-    """The rows that `write_csv` wrote on this machine."""
-    rows = []
-    try:
-        header, *lines = filter(None, csv.reader(io.StringIO(path.read_text(encoding="utf-8-sig"))))
-        if header != _COLUMNS:
-            raise ValueError("its header differs")
-        for benchmark, problem, contender, value, unit, peak, floor, note, measured_on in lines:
-            if measured_on != machine:
-                raise ValueError(f"it was measured on {measured_on}, and this is {machine}")
-            result, peak_mib, floor_us = (float(cell) if cell else None for cell in (value, peak, floor))
-            rows.append(Row(benchmark, problem, contender, result, unit, peak_mib, floor_us, note))
-    except (OSError, ValueError, csv.Error) as error:
-        raise InputError(f"{path}: cannot be continued ({error})") from error
-    return rows
+def _row(cells: dict[str, Any]) -> Row:
+    if missing := [name for name in _NUMBERS if name not in cells]:
+        raise ValueError(f"its first line names no column {missing[0]!r}")
+    if None in cells.values():
+        raise ValueError("a line is cut short")
+    numbers: dict[str, Any] = {name: float(cells[name]) if cells[name] else None for name in _NUMBERS}
+    return Row(**cells | numbers)
 
 
-def markdown(rows: list[Row]) -> str:
-    """A line for each row. A peer's ratio is its time over ours on the same problem."""
-    ours = {
-        (row.benchmark, row.problem): row.value for row in rows if row.contender == OURS and row.unit in ("µs", "ms")
-    }
-    lines = [
-        "| Benchmark | Problem | Contender | Result | × ours | Peak MiB | Share of floor | Note |",
-        "| --- " * 8 + "|",
-    ]
-    for row in rows:
-        own = ours.get((row.benchmark, row.problem))
-        result = "" if row.value is None else f"{row.value:,.{0 if row.value >= 1000 else 2}f} {row.unit}"
-        ratio = f"{row.value / own:.2f}" if row.value and own else ""
-        memory = "" if row.peak_mib is None else f"{row.peak_mib:,.0f}"
-        share = f"{row.floor_us / row.value:.0%}" if row.floor_us and row.value else ""
-        lines.append(
-            f"| {' | '.join((row.benchmark, row.problem, row.contender, result, ratio, memory, share, row.note))} |"
-        )
-    return "\n".join(lines)
+def read_csv(path: Path) -> list[Row]:
+    with blaming(path, ValueError, TypeError, csv.Error, what="not a table of results"):
+        return list(map(_row, csv.DictReader(io.StringIO(path.read_text(encoding="utf-8-sig")))))

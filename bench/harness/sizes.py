@@ -22,6 +22,10 @@ class Ranges:
     elements: int = 2**27  # of a problem's largest tensor, so that its float32 oracle and every peer fit in memory
 
 
+TOY = Ranges((2, 3), (7, 12), (2, 3), (32, 48), (3, 6), (2, 9), (2, 20), (2, 3), (1, 2), (8, 16))
+"""Small enough for Triton's interpreter."""
+
+
 class Sizes(Random):
     def __init__(self, seed: str, ranges: Ranges) -> None:
         super().__init__(seed)

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from bench.harness.problem import relative_error
-from bench.harness.results import OURS, Row
-from bench.harness.timing import Work, wall_times
+from bench.harness.results import OURS, Row, WrongResultError
+from bench.harness.timing import wall_times
+from bench.harness.training import Training, judge
 from fastfusion import models, use_backend
 from fastfusion.nn import CSA, MAG, ConvNormAct
-from fastfusion.runtime.hardware import arithmetic, choose_dtype
+from fastfusion.runtime.hardware import choose_dtype
 
 CPU, CLASSES = torch.device("cpu"), 60
 PROBLEMS: dict[str, tuple[tuple[int, ...], str, dict[str, Any]]] = {
@@ -29,30 +28,12 @@ def _channels_first(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor
     return tuple(x if x is None else x.contiguous() for x in arguments)
 
 
-def _prepare(name: str, initial: nn.Module, x: Tensor, labels: Tensor, dtype: torch.dtype) -> tuple[Work, list[Tensor]]:
-    """The step, and the logits and gradient that it starts from."""
+def _training(name: str, initial: nn.Module, x: Tensor, labels: Tensor, dtype: torch.dtype) -> Training:
     model = copy.deepcopy(initial)
     for module in model.modules():
         if "channels-first" in name and isinstance(module, CSA | MAG | ConvNormAct):
             module.register_forward_pre_hook(_channels_first)
-    optimiser = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, weight_decay=5e-4, nesterov=True, fused=True)
-
-    def differentiate() -> Tensor:
-        optimiser.zero_grad()
-        with use_backend("auto" if name == OURS else "reference"), arithmetic(CPU, dtype):
-            logits = model(x)
-        F.cross_entropy(logits.float(), labels).backward()
-        return logits.detach()
-
-    def step() -> None:
-        differentiate()
-        optimiser.step()
-
-    logits = differentiate()
-    return step, [
-        logits,
-        torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]),
-    ]
+    return Training(model, use_backend("auto" if name == OURS else "reference")(partial(model, x)), labels, dtype)
 
 
 def measure(match: str = "", peers: bool = True) -> Iterator[Row]:
@@ -61,13 +42,16 @@ def measure(match: str = "", peers: bool = True) -> Iterator[Row]:
             continue
         torch.manual_seed(0)
         model, x = models.MAFormer(CLASSES, layout, **options), torch.randn(shape)
-        prepare = partial(_prepare, initial=model, x=x, labels=torch.randint(CLASSES, shape[:1]))
-        truth = prepare(PEERS[1], dtype=torch.float32)[1]
+        training = partial(_training, initial=model, x=x, labels=torch.randint(CLASSES, shape[:1]))
+        truth = training(PEERS[1], dtype=torch.float32).outcome()
         for dtype in dict.fromkeys((torch.float32, choose_dtype("auto", CPU))):
-            prepared = {name: prepare(name, dtype=dtype) for name in (OURS, *(PEERS if peers else ()))}
-            errors = {name: relative_error(result, truth) for name, (_, result) in prepared.items()}
-            if peers and errors[OURS] > 1.5 * errors[PEERS[1]] + 0.01:
-                raise ValueError(f"{label}: wrong result, with a relative error of {errors[OURS]:.2g}")
+            plain, steps, notes = training(PEERS[1], dtype=dtype).outcome(), {}, {}
+            for name in (OURS, *(PEERS if peers else ())):
+                contender = training(name, dtype=dtype)
+                right, notes[name] = judge(contender.outcome(), plain, truth)
+                if not right:
+                    raise WrongResultError(f"{name} gives a wrong result on {label}: {notes[name]}")
+                steps[name] = contender.step()
             problem = f"{label}, {str(dtype).removeprefix('torch.')}"
-            for name, time in wall_times({name: step for name, (step, _) in prepared.items()}, 5, 1).items():
-                yield Row("cpu", problem, name, time / 1e3, "ms", note=f"off by {errors[name]:.2%}")
+            for name, time in wall_times(steps, 5, 1).items():
+                yield Row("cpu", problem, name, time / 1e3, "ms", note=notes[name])

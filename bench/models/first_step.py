@@ -10,21 +10,20 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from bench.harness.machine import HALF
 from bench.harness.results import OURS, Row
-from bench.models.maformer import CLASSES, PROBLEM, random_batch, training_step
-from fastfusion import models
+from bench.harness.training import Training
+from bench.models.maformer import FULL
 from fastfusion.runtime.hardware import tuned_convolutions
-
-NEEDS_GPU = True
 
 
 def _seconds(cache: str) -> float:
     """From building the model to the end of its first step, with the settings of `fastfusion train`."""
     os.environ.update(TRITON_CACHE_DIR=f"{cache}/triton", CUDA_CACHE_PATH=f"{cache}/cuda")
     started = time.perf_counter()
-    model, (x, labels) = models.MAFormer(CLASSES).cuda(), random_batch()
+    model, x, labels = FULL.draw()
     with tuned_convolutions():
-        training_step(model, partial(model, x), labels)()
+        Training(model, partial(model, x), labels, HALF).step()()
     torch.cuda.synchronize()
     return time.perf_counter() - started
 
@@ -33,4 +32,4 @@ def measure() -> Iterator[Row]:
     fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
     with TemporaryDirectory() as cache, fresh:
         for state in ("cold", "warm"):
-            yield Row("first_step", f"{PROBLEM}, {state} cache", OURS, fresh.submit(_seconds, cache).result(), "s")
+            yield Row("first_step", f"{FULL.label}, {state} cache", OURS, fresh.submit(_seconds, cache).result(), "s")

@@ -1,129 +1,138 @@
 """MAFormer's training step (forward, loss, backward and Nesterov SGD), in bfloat16 unless a peer says otherwise."""
 
 import copy
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from bench.harness.problem import failed, relative_error
-from bench.harness.results import OURS, Row
+from bench.harness import turns
+from bench.harness.machine import DEVICE, HALF, release_memory
+from bench.harness.mode import by
+from bench.harness.results import OK, OURS, WRONG, Row, WrongResultError, failed
 from bench.harness.timing import Work, capture, device_times, peak_mib
+from bench.harness.training import Outcome, Training, judge
+from bench.peers.maformer import FORMS, Form, blocks
 from bench.peers.rope import tuned_plain_attention
-from fastfusion import models, use_backend
+from fastfusion import layouts, models, use_backend
 
-NEEDS_GPU = True
-SHAPE, CLASSES = (32, 3, 120, 25, 2), 60
-PROBLEM = "×".join(map(str, SHAPE))
-VARIANTS = {PROBLEM: True, f"{PROBLEM}, without MAG": False}
+CLASSES = 60
 SKIPPING = f"{OURS}, NTU-60's mix of bodies"
-# Compiling the whole model takes minutes; by block, equal blocks share one compile.
-PEERS = ("eager", "eager float32", "eager + graph", "compiled by block + graph", "compiled whole + graph")
 
 
-def _gradients(model: nn.Module, forward: Callable[[], Tensor], labels: Tensor, half: bool = True) -> list[Tensor]:
-    """The logits, and the gradient of all the weights as one vector."""
-    model.zero_grad()
-    with torch.autocast("cuda", torch.bfloat16, enabled=half):
-        logits = forward()
-    F.cross_entropy(logits.float(), labels).backward()
-    return [
-        logits.detach(),
-        torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]),
-    ]
+@dataclass(frozen=True)
+class Size:
+    shape: tuple[int, ...] = (32, 3, 120, 25, 2)
+    widths: tuple[int, ...] = (64, 64, 128, 128, 256, 256, 256, 256)
+    mag: bool = True
+    layout: layouts.Layout | str = "ntu25"
+    groups: int = 16
+
+    @property
+    def label(self) -> str:
+        return by(*self.shape) + ", without MAG" * (not self.mag)
+
+    def draw(self) -> tuple[models.MAFormer, Tensor, Tensor]:
+        """A model, a batch and its labels: the same in every process."""
+        torch.manual_seed(0)
+        model = models.MAFormer(CLASSES, self.layout, widths=self.widths, mag=self.mag, groups=self.groups).to(DEVICE)
+        return model, torch.randn(self.shape, device=DEVICE), torch.randint(CLASSES, self.shape[:1], device=DEVICE)
 
 
-def random_batch() -> tuple[Tensor, Tensor]:
-    return torch.randn(SHAPE, device="cuda"), torch.randint(CLASSES, SHAPE[:1], device="cuda")
+FULL, WITHOUT_MAG = Size(), Size(mag=False)
 
 
-def training_step(model: nn.Module, forward: Callable[[], Tensor], labels: Tensor, half: bool = True) -> Work:
-    optimiser = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, weight_decay=5e-4, nesterov=True, fused=True)
-
-    def step() -> None:
-        optimiser.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16, enabled=half):
-            loss = F.cross_entropy(forward().float(), labels)
-        loss.backward()
-        optimiser.step()
-
-    return step
+class Contender(NamedTuple):
+    step: Work
+    row: Row  # all but its time
 
 
-def _with_absent_bodies(x: Tensor) -> tuple[Tensor, int]:
-    """NTU-60's mix, where 11 clips in 60 have a second person; and the bound that training would pass for it."""
-    pairs, x = round(len(x) * 11 / 60), x.clone()
-    x[pairs:, ..., 1] = 0
-    return x, models.round_up_bodies(len(x) + pairs, 2 * len(x))
+class Race:
+    """Contenders that start from the same weights and batch, each checked against float32."""
 
+    def __init__(self, size: Size, benchmark: str = "maformer", absent_bodies: bool = False) -> None:
+        self.size, self.benchmark, self.bodies = size, benchmark, None
+        self.initial, self.x, self.labels = size.draw()
+        if absent_bodies:  # 11 of NTU-60's classes have a second person
+            pairs = round(len(self.x) * 11 / 60)
+            self.x[pairs:, ..., 1:] = 0
+            self.bodies = models.round_up_bodies(len(self.x) + pairs, 2 * len(self.x))
+        with turns.one_at_a_time():  # cuDNN times its algorithms here, and keeps the winners for every contender
+            self.plain = self._reference(HALF)
+            with torch.backends.cudnn.flags(enabled=True, benchmark=False):
+                self.truth = self._reference(torch.float32)
+            release_memory()
 
-def _plain(model: nn.Module, x: Tensor, labels: Tensor, half: bool) -> list[Tensor]:
-    model = copy.deepcopy(model)
-    for block in model.get_submodule("blocks").children():  # float32 activations would take 25 GiB
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    with use_backend("reference"):
-        return _gradients(model, lambda: model(x), labels, half)
+    def _reference(self, dtype: torch.dtype) -> Outcome:
+        model = copy.deepcopy(self.initial)
+        for block in blocks(model):  # float32 activations would take 25 GiB
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        with use_backend("reference"):
+            return Training(model, partial(model, self.x), self.labels, dtype).outcome()
 
+    def _enter(self, name: str, model: torch.nn.Module, backend: str, form: Form) -> Contender:
+        forward = partial(model, self.x, self.bodies)
+        training = Training(model, forward, self.labels, HALF if form.half else torch.float32)
+        with use_backend(backend):
+            right, note = judge(training.outcome(), self.plain, self.truth)
+            if not right and backend == "fused":
+                raise WrongResultError(f"{name} gives a wrong result: {note}")
+            step = training.step()
+            row = Row(self.benchmark, self.size.label, name, None, "ms", peak_mib(step), None, note)
+            release_memory()
+            step = capture(step) if form.graphed else step
+            release_memory()
+        return Contender(use_backend(backend)(step), replace(row, status=OK if right else WRONG))
 
-def _check(name: str, result: list[Tensor], plain: list[Tensor], truth: list[Tensor]) -> str:
-    """At random weights, rounding grows through eight blocks; so the bound is what eager bfloat16 itself loses."""
-    errors, usual = ([relative_error([a], [b]) for a, b in zip(got, truth, strict=True)] for got in (result, plain))
-    note = f"logits off by {errors[0]:.1%} (eager {usual[0]:.1%}), gradient by {errors[1]:.1%} (eager {usual[1]:.1%})"
-    if any(error > 1.5 * loss + 0.01 for error, loss in zip(errors, usual, strict=True)):
-        note = f"{name} gives a wrong result: {note}"
-        if name == OURS:
-            raise ValueError(note)
-        # A peer is timed all the same: Inductor in torch 2.11 miscompiles this backward pass, and is the one to beat.
-    return note
+    def ours(self, name: str = OURS) -> Contender:
+        return self._enter(name, copy.deepcopy(self.initial), "fused", Form())
 
-
-def _prepare(name: str, initial: nn.Module, labels: Tensor, x: Tensor, bodies: int | None) -> tuple[Work, float, str]:
-    """Checks one contender against float32. Returns its step, its peak memory and a note."""
-    plain, truth = (_plain(initial, x, labels, half) for half in (True, False))
-    model = copy.deepcopy(initial)
-    if name != OURS:
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if "compiled" in name:
+    @contextmanager
+    def peer(self, name: str) -> Iterator[Contender]:
+        """Its graph reads RoPE's tables, which last as long as the block. A wrong peer is marked, and timed too."""
+        model = copy.deepcopy(self.initial).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         torch.compiler.reset()
-        for module in model.get_submodule("blocks").children() if "by block" in name else [model]:
-            module.compile(dynamic=False, fullgraph=True)
-    forward, half = partial(model, x, bodies), "float32" not in name
-    torch.cuda.empty_cache()
-    with use_backend("fused" if name == OURS else "reference"):
-        note = _check(name, _gradients(model, forward, labels, half), plain, truth)
-        step = training_step(model, forward, labels, half)
-        memory = peak_mib(step)
-        torch.cuda.empty_cache()
-        return capture(step) if name == OURS or "graph" in name else use_backend("reference")(step), memory, note
+        FORMS[name].apply(model)
+        with (
+            tuned_plain_attention(6 * self.size.shape[3], {width // 4 for width in self.size.widths}),
+            torch._dynamo.config.patch(recompile_limit=64),  # a module compiled by itself has many shapes
+        ):
+            yield self._enter(name, model, "reference", FORMS[name])
 
 
-def _measure(label: str, peers: list[str]) -> Iterator[Row]:
+def timed(*contenders: Contender, rounds: int = 7) -> list[Row]:
+    times = device_times({row.contender: step for step, row in contenders}, rounds)
+    return [replace(row, value=times[row.contender] / 1e3) for _, row in contenders]
+
+
+def measure_ours(size: Size) -> Iterator[Row]:
+    yield from timed(Race(size).ours())
+    yield from timed(Race(size, absent_bodies=True).ours(SKIPPING))
+
+
+def measure_peer(size: Size, name: str) -> Iterator[Row]:
     """One peer at a time takes turns with ours, because all their graphs would not fit in memory together."""
-    torch.manual_seed(0)
-    initial, (x, labels) = models.MAFormer(CLASSES, mag=VARIANTS[label]).cuda(), random_batch()
-
-    def row(name: str, step: Work, memory: float, note: str, beside: Work | None = None) -> Row:
-        times = device_times({name: step} if beside is None else {name: step, OURS: beside}, rounds=7)
-        note += "" if beside is None else f"; ours took {times[OURS] / 1e3:.1f} ms in turn with it"
-        return Row("maformer", label, name, times[name] / 1e3, "ms", memory, note=note)
-
-    ours = _prepare(OURS, initial, labels, x, None)
-    yield row(OURS, *ours)
-    yield row(SKIPPING, *_prepare(OURS, initial, labels, *_with_absent_bodies(x)))
-    for peer in peers:
-        try:
-            with tuned_plain_attention(6 * SHAPE[3], [16, 32, 64]):  # a graph reads its tables until the last replay
-                result = row(peer, *_prepare(peer, initial, labels, x, None), beside=ours[0])
-        except Exception as failure:
-            result = failed("maformer", label, peer, failure)
-        yield result
+    race, peer = Race(size), None
+    try:
+        with race.peer(name) as peer:  # first, while another job compiles our kernels
+            yield from timed(race.ours(), peer)
+    except Exception as failure:
+        if peer is not None:
+            raise
+        traceback.print_exc()
+        yield failed("maformer", size.label, name, failure)
 
 
 def measure(match: str = "", peers: bool = True) -> Iterator[Row]:
     """Here `match` is looked for in "problem, peer", so it can pick either."""
-    for label in VARIANTS:
-        if matching := [peer for peer in PEERS if match in f"{label}, {peer}"]:
-            yield from _measure(label, matching if peers else [])
+    for size in (FULL, WITHOUT_MAG):
+        if matching := [peer for peer in FORMS if match in f"{size.label}, {peer}"]:
+            yield from measure_ours(size)
+            for peer in matching if peers else ():
+                yield from (replace(row, job=peer) for row in measure_peer(size, peer))

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench.harness.problem import TOLERANCE, relative_error
-from bench.harness.results import OURS, Row
+from bench.harness.problem import require_close
+from bench.harness.results import OURS, Row, failed
 from bench.harness.timing import Work, capture, device_times, wall_times
+from bench.peers.maformer import FORMS
 from bench.peers.rope import tuned_plain_attention
 from bench.pipeline.epoch_rate import random_dataset
 from fastfusion import files, settings, use_backend
@@ -22,7 +23,6 @@ from fastfusion.runtime.hardware import arithmetic
 from fastfusion.tasks.skeleton import SkeletonTask
 from fastfusion.training import Predictor, load_recipe
 
-NEEDS_GPU = True
 PEERS = ("eager + graph", "compiled by block + graph")
 PROBLEMS = {
     "1×3×120×25×2": ("maformer-ntu60-xsub", "ntu25", 2),
@@ -57,12 +57,11 @@ def _measure(label: str, predictor: Predictor, clip: np.ndarray, peers: bool) ->
         truth = plain(x)
     plain.bfloat16()  # so that no weight is cast at each call
 
-    def checked_graph(name: str, work: Callable[[], Any]) -> Work:
-        if (error := relative_error([work()], [truth])) > TOLERANCE:
-            raise ValueError(f"{name} gives a wrong result: relative error {error:.2g}")
+    def checked_graph(work: Callable[[], Any]) -> Work:
+        require_close([work()], [truth])
         return capture(work)
 
-    ours = checked_graph(OURS, partial(classifier.graphed.function, {"skeleton": x}))
+    ours = checked_graph(partial(classifier.graphed.function, {"skeleton": x}))
     yield Row("single_clip", label, OURS, device_times({OURS: ours})[OURS])
     for _ in range(EAGER_CALLS + 1):
         predictor.predict(clip)
@@ -75,8 +74,11 @@ def _measure(label: str, predictor: Predictor, clip: np.ndarray, peers: bool) ->
             stack.enter_context(use_backend("reference"))
             stack.enter_context(arithmetic(x.device, torch.bfloat16))
             stack.enter_context(tuned_plain_attention(6 * x.shape[3], [16, 32, 64]))
-            for block in plain.get_submodule("blocks").children() if "compiled" in name else ():
-                block.compile(dynamic=False, fullgraph=True)  # equal blocks share a compile, which takes minutes
-            peer = checked_graph(name, partial(plain, x))
+            FORMS[name].apply(plain)
+            try:
+                peer = checked_graph(partial(plain, x))
+            except Exception as failure:
+                yield failed("single_clip", label, name, failure)
+                continue
             times = device_times({OURS: ours, name: peer})  # while the RoPE tables are alive
         yield Row("single_clip", label, name, times[name], note=f"ours took {times[OURS]:.0f} µs in turn with it")

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bench.harness.problem import TOLERANCE, relative_error
-from bench.harness.results import OURS, Row
+from bench.harness.machine import DEVICE, HALF
+from bench.harness.problem import require_close
+from bench.harness.results import OURS, Row, failed
 from bench.harness.timing import Work, capture, device_times, peak_mib
 from bench.peers.ucfformer import PlainHead, PlainUCFFormer, broadcast_attention
 from fastfusion import ops, use_backend
@@ -17,7 +18,6 @@ from fastfusion.models import UCFFormer
 from fastfusion.models.backbones import STGCN, DeepConvLSTM, ResNet
 from fastfusion.nn.ftmt import Fusion
 
-NEEDS_GPU = True
 CLASSES, STEPS = 27, 8
 EAGER = "eager, no graph"
 ATTENTIONS = {"SDPA": F.scaled_dot_product_attention, "broadcast": broadcast_attention}
@@ -41,11 +41,12 @@ class Ours(nn.Module):
 Setup = tuple[UCFFormer, Any, Callable[..., nn.Module], tuple[str, ...]]
 
 
-def _head(
-    batch: int, fusion: Fusion = "simultaneous", modalities: int = 3, dim: int = 512, steps: int = STEPS
+def head(
+    batch: int, fusion: Fusion = "simultaneous", modalities: int = 3, dim: int = 512, steps: int = STEPS, **options: Any
 ) -> Setup:
-    model = UCFFormer(CLASSES, {str(n): Features() for n in range(modalities)}, fusion=fusion, dim=dim, steps=steps)
-    tokens = torch.randn(batch, modalities, steps, dim, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    backbones = {str(n): Features() for n in range(modalities)}
+    model = UCFFormer(CLASSES, backbones, fusion=fusion, dim=dim, steps=steps, **options)
+    tokens = torch.randn(batch, modalities, steps, dim, device=DEVICE, dtype=HALF, requires_grad=True)
     return model, tokens, partial(PlainHead, model), tuple(ATTENTIONS)
 
 
@@ -53,17 +54,17 @@ def _whole(batch: int, *, shift: bool) -> Setup:
     video = ResNet(temporal_shift=shift, weights="random")
     model = UCFFormer(CLASSES, {"rgb": video, "skeleton": STGCN("kinect20"), "inertial": DeepConvLSTM()})
     inputs = {
-        "rgb": torch.rand(batch, STEPS, 224, 224, 3, device="cuda").permute(0, 1, 4, 2, 3),
-        "skeleton": torch.randn(batch, STEPS, 3, 15, 20, 1, device="cuda"),
-        "inertial": torch.randn(batch, STEPS, 100, 6, device="cuda"),
+        "rgb": torch.rand(batch, STEPS, 224, 224, 3, device=DEVICE).permute(0, 1, 4, 2, 3),
+        "skeleton": torch.randn(batch, STEPS, 3, 15, 20, 1, device=DEVICE),
+        "inertial": torch.randn(batch, STEPS, 100, 6, device=DEVICE),
     }
     return model, inputs, partial(PlainUCFFormer, model), ("SDPA",)
 
 
 SETUPS: dict[str, Callable[[], Setup]] = {
-    "encoder and classifier, batch 8": partial(_head, 8),
-    "encoder and classifier, batch 512": partial(_head, 512),
-    "sequential encoder, batch 48 × 2 modalities × 12 steps × 256": partial(_head, 48, "sequential", 2, 256, 12),
+    "encoder and classifier, batch 8": partial(head, 8),
+    "encoder and classifier, batch 512": partial(head, 512),
+    "sequential encoder, batch 48 × 2 modalities × 12 steps × 256": partial(head, 48, "sequential", 2, 256, 12),
     "whole model R (ResNet-50, ST-GCN, DeepConvLSTM), batch 8": partial(_whole, 8, shift=False),
     "whole model T (temporal shift), batch 8": partial(_whole, 8, shift=True),
 }
@@ -71,7 +72,7 @@ SETUPS: dict[str, Callable[[], Setup]] = {
 
 def _results(model: nn.Module, inputs: Any, labels: Tensor, *, half: bool) -> list[Tensor]:
     """The logits and the gradient of the position table, which passes through the whole encoder."""
-    with torch.autocast("cuda", torch.bfloat16, enabled=half, cache_enabled=False):
+    with torch.autocast(DEVICE, HALF, enabled=half, cache_enabled=False):
         loss, logits = model(inputs if half or isinstance(inputs, dict) else inputs.float(), labels)
     loss.backward()
     (gradient,) = (p.grad for name, p in model.named_parameters() if name.endswith("position") and p.grad is not None)
@@ -84,7 +85,7 @@ def _training_step(model: nn.Module, inputs: Any, labels: Tensor) -> Work:
 
     def step() -> None:
         fresh = inputs.detach().requires_grad_() if isinstance(inputs, Tensor) else inputs
-        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        with torch.autocast(DEVICE, HALF, cache_enabled=False):
             loss, _ = model(fresh, labels)
         loss.backward()
         optimizer.step()
@@ -93,14 +94,14 @@ def _training_step(model: nn.Module, inputs: Any, labels: Tensor) -> Work:
     return step
 
 
-def prepare(label: str, peers: bool) -> tuple[dict[str, Work], dict[str, float]]:
-    """Each contender's step and its peak memory, after a check against the plain model in float32."""
+def measure_setup(label: str, setup: Callable[[], Setup], peers: bool = True) -> Iterator[Row]:
+    """Each contender is first checked against the plain model in float32."""
     torch.manual_seed(0)
     torch.compiler.reset()
-    model, inputs, make_plain, attentions = SETUPS[label]()
-    labels = torch.randint(CLASSES, (len(inputs if isinstance(inputs, Tensor) else inputs["rgb"]),), device="cuda")
+    model, inputs, make_plain, attentions = setup()
+    labels = torch.randint(CLASSES, (len(inputs if isinstance(inputs, Tensor) else inputs["rgb"]),), device=DEVICE)
     with use_backend("reference"), torch.backends.cudnn.flags(enabled=True, benchmark=False):
-        truth = _results(make_plain(ATTENTIONS["SDPA"]).cuda(), inputs, labels, half=False)
+        truth = _results(make_plain(ATTENTIONS["SDPA"]).to(DEVICE), inputs, labels, half=False)
     contenders: dict[str, nn.Module] = {OURS: Ours(model)}
     for name in attentions if peers else ():
         plain = contenders[f"compiled ({name})"] = make_plain(ATTENTIONS[name])
@@ -109,19 +110,22 @@ def prepare(label: str, peers: bool) -> tuple[dict[str, Work], dict[str, float]]
         contenders[EAGER] = make_plain(ATTENTIONS["SDPA"])
     works, memory = {}, {}
     for name, contender in contenders.items():
-        with use_backend("fused" if name == OURS else "reference"):
-            if (error := relative_error(_results(contender.cuda(), inputs, labels, half=True), truth)) > TOLERANCE:
-                raise ValueError(f"{name} gives a wrong result on {label}: relative error {error:.2g}")
-            step = _training_step(contender, inputs, labels)
-            step()  # allocates the momentum, and lets cuDNN try its algorithms
-            memory[name] = peak_mib(step)
-            works[name] = use_backend("reference")(step) if name == EAGER else capture(step)
-    return works, memory
+        try:
+            with use_backend("fused" if name == OURS else "reference"):
+                require_close(_results(contender.to(DEVICE), inputs, labels, half=True), truth)
+                step = _training_step(contender, inputs, labels)
+                step()  # allocates the momentum, and lets cuDNN try its algorithms
+                memory[name] = peak_mib(step)
+                works[name] = use_backend("reference")(step) if name == EAGER else capture(step)
+        except Exception as failure:
+            if name == OURS:
+                raise
+            yield failed("ucfformer", label, name, failure)
+    for name, time in device_times(works).items():
+        yield Row("ucfformer", label, name, time, "µs", memory[name])
 
 
-def measure(match: str = "", peers: bool = True, timed: bool = True) -> Iterator[Row]:
-    for label in SETUPS:
+def measure(match: str = "", peers: bool = True) -> Iterator[Row]:
+    for label, setup in SETUPS.items():
         if match in label:
-            works, memory = prepare(label, peers)
-            for name, time in device_times(works).items() if timed else ():
-                yield Row("ucfformer", label, name, time, "µs", memory[name])
+            yield from measure_setup(label, setup, peers)

@@ -110,7 +110,7 @@ def measure(match: str = "") -> Iterator[Row]:
     for masked in (False, True):
         for length in (4096, 8192, 16384, 32768):
             label = f"memory, 1×16×{length}×64{', masked' if masked else ''}"
-            if match in label and torch.cuda.is_available():
+            if match in label:
                 mask = torch.ones(1, length, dtype=torch.bool, device="cuda") if masked else None
                 step = partial(_step, GRAPHED.noise(1, length, 3, 16, 64), mask)
                 step()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bench.harness.mode import EAGER, GRAPHED, Mode, by
-from bench.harness.problem import Problem, compiled, eager_and_compiled
+from bench.harness.problem import WITHOUT_MIXED_REDUCTIONS, Problem, compiled, eager_and_compiled
 from bench.harness.sizes import Sizes
 from bench.peers.rope import tuned_plain_attention
 from fastfusion import ops, reference
@@ -33,6 +33,7 @@ def _problem(batch: int, segments: int, tokens: int, channels: int, mode: Mode =
     plain = _positional(reference.pooled_attention_packed)
     contenders = eager_and_compiled(_positional(ops.pooled_attention_packed), plain)
     contenders["compiled, matmul"] = compiled(_broadcast_matmul)
+    contenders["compiled, no mix-order reductions"] = compiled(lambda *inputs: plain(*inputs), WITHOUT_MIXED_REDUCTIONS)
     # qk and x are read twice and their gradients written; the output is written and its gradient read.
     read = HEADS / 2 + 1
     floor = mode.floor_bytes(batch * segments * tokens * channels, read + HEADS, 2 * read + HEADS)

@@ -1,13 +1,16 @@
 """Every operator at random sizes, dtypes and ways of calling it, against the peers of its own benchmark."""
 
+import traceback
 from collections.abc import Container, Iterator
 from dataclasses import replace
+from importlib import import_module
 
 import torch
 
+from bench.harness.machine import release_memory
 from bench.harness.mode import Mode
-from bench.harness.problem import Problem, failed, measure_problem
-from bench.harness.results import OURS, SWEEP, Row
+from bench.harness.problem import Problem, measure_problem
+from bench.harness.results import OURS, SWEEP, Row, failed
 from bench.harness.sizes import Ranges, Sizes
 from bench.ops import (
     align_modalities,
@@ -20,7 +23,6 @@ from bench.ops import (
     temporal_shift,
 )
 
-NEEDS_GPU = True
 OPERATORS = {
     "beta_attention": beta_attention.random_problem,
     "csa": csa.random_csa,
@@ -40,32 +42,38 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 USUAL = Ranges()
 
 
-def point(index: int, seed: int, ranges: Ranges = USUAL, device: str = "cuda") -> Problem:
+def listed_problems() -> list[tuple[str, Problem]]:
+    """The problems that the operators' own benchmarks list, each with its benchmark's name."""
+    modules = dict.fromkeys(draw.__module__ for draw in OPERATORS.values())
+    return [(module.rpartition(".")[2], problem) for module in modules for problem in import_module(module).problems()]
+
+
+def operator_at(index: int) -> str:
+    return list(OPERATORS)[index % len(OPERATORS)]
+
+
+def point(index: int, seed: int, ranges: Ranges = USUAL, dtypes: tuple[torch.dtype, ...] = DTYPES) -> Problem:
     """The operators take turns. A point depends on no other, so a longer sweep begins with the shorter one."""
-    sizes, name = Sizes(f"{seed} {index}", ranges), list(OPERATORS)[index % len(OPERATORS)]
-    mode = Mode(sizes.choice(DTYPES), sizes.random() < 0.5, sizes.random() < 0.5, device)
-    problem = OPERATORS[name](sizes, mode)
+    sizes, name = Sizes(f"{seed} {index}", ranges), operator_at(index)
+    problem = OPERATORS[name](sizes, Mode(sizes.choice(dtypes), sizes.random() < 0.5, sizes.random() < 0.5))
     label = problem.label.removeprefix(name).removeprefix(name.replace("_", " ")).lstrip()
     return replace(problem, label=f"{name} {label} (point {index})")
 
 
+def measure_point(problem: Problem, peers: bool = True) -> list[Row]:
+    """A point at which ours fails gets a row that says so, and the sweep goes on."""
+    try:
+        return measure_problem(SWEEP, problem, peers)
+    except Exception as failure:
+        traceback.print_exc()
+        return [failed(SWEEP, problem.label, OURS, failure)]
+
+
 def measure(
-    points: int = POINTS,
-    seed: int = 0,
-    match: str = "",
-    peers: bool = True,
-    timed: bool = True,
-    done: Container[str] = (),
-    ranges: Ranges = USUAL,
-    device: str = "cuda",
+    points: int = POINTS, seed: int = 0, match: str = "", peers: bool = True, done: Container[str] = ()
 ) -> Iterator[Row]:
-    """Skips the labels in `done`. A point at which ours fails gets a row that says so, and the sweep goes on."""
     for index in range(points):
-        problem = point(index, seed, ranges, device)
+        problem = point(index, seed)
         if match in problem.label and problem.label not in done:
-            try:
-                rows = measure_problem(SWEEP, problem, peers, timed)
-            except Exception as failure:
-                rows = [failed(SWEEP, problem.label, OURS, failure)]
-            yield from rows
-            torch.cuda.empty_cache()  # the next point's blocks have other sizes
+            yield from measure_point(problem, peers)
+            release_memory()  # the next point's blocks have other sizes

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from bench.harness.machine import DEVICE
 from fastfusion.reference.rope import rope_angles
 
 
@@ -33,7 +34,7 @@ def turn(x: Tensor, turns: Tensor) -> Tensor:
 
 
 def tuned_plain_attention(
-    tokens: int, head_sizes: Iterable[int], device: str = "cuda"
+    tokens: int, head_sizes: Iterable[int], device: str = DEVICE
 ) -> AbstractContextManager[object]:
     """While this is open, the reference reads RoPE from a table and uses torch's own softmax."""
     tables = {size: rope_turns(tokens, size, device) for size in head_sizes}

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from bench.harness.machine import ON_GPU
 from bench.harness.results import OURS, Row
 from bench.harness.timing import capture, device_times, wall_times
 from fastfusion import data
@@ -198,16 +199,16 @@ def _zip(clips: int = 1200) -> Iterator[Row]:
         yield from _load(f"cache, zip of {clips:,} NTU files", folder / "clips.zip", folder / "cache")
 
 
-def measure(match: str = "", timed: bool = True) -> Iterator[Row]:
+def measure(match: str = "") -> Iterator[Row]:
     """`--match` picks among the names below. The largest needs 4 GB in the temporary folder."""
     parts: dict[str, Callable[[], Iterator[Row]]] = {
         "sampler on a CPU": _cpu_sampler,
-        **({"sampler on a GPU": _gpu_sampler} if torch.cuda.is_available() else {}),
+        **({"sampler on a GPU": _gpu_sampler} if ON_GPU else {}),
         "parser": _parser,
         "cache of a zip": _zip,
         "cache of a tenth": functools.partial(_cache, _NTU120_CLIPS // 10),
         "cache of NTU-120": functools.partial(_cache, _NTU120_CLIPS),
     }
     for name, part in parts.items():
-        if timed and match in name:
+        if match in name:
             yield from part()

@@ -21,7 +21,6 @@ from fastfusion.training.engine.learner import Learner
 from fastfusion.training.engine.loop import Loop
 from fastfusion.training.engine.monitor import Monitor
 
-NEEDS_GPU = True
 # The first epoch compiles and captures. The second holds the first checkpoint, which no later one may follow so soon.
 SKIPPED_EPOCHS, TIMED_EPOCHS = 2, 3
 

@@ -22,8 +22,6 @@ from fastfusion.tasks.multimodal import UCFFormerTask
 from fastfusion.training import load_recipe
 from fastfusion.training.engine.learner import Learner
 
-NEEDS_GPU = True
-
 
 def _write_video(path: Path, random: np.random.Generator) -> data.Video:
     """Blurred noise, which compresses worse than a real scene."""

@@ -8,18 +8,19 @@ import pytest
 import torch
 
 from bench import report
-from bench.__main__ import main
-from bench.harness.ratios import sweep_summary
+from bench.harness.command import WITHOUT_A_GPU, main
 from bench.harness.results import OURS, Row, write_csv
-from bench.harness.sizes import Ranges, Sizes
+from bench.harness.sizes import TOY, Ranges, Sizes
+from bench.harness.tables import sweep_summary
 from bench.ops import sweep
 from fastfusion import ops
-
-TINY = Ranges((2, 3), (7, 12), (2, 3), (32, 48), (3, 6), (2, 9), (2, 20), (2, 3), (1, 2), (8, 16))
 
 
 @pytest.fixture
 def on_cpu(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("with a GPU, the benchmarks use it")
+
     def absent(*arguments, **options):
         raise NotImplementedError("not on a CPU")
 
@@ -27,11 +28,11 @@ def on_cpu(monkeypatch):
     for module in ("beta_attention", "axis_attention"):
         monkeypatch.setattr(f"bench.ops.{module}.flex_attention", absent)
     monkeypatch.setattr(
-        "bench.harness.problem.wall_times", lambda works: {name: 1.0 + 2 * (name != OURS) for name in works}
+        "bench.harness.problem.wall_times", lambda works, **_: {name: 1.0 + 2 * (name != OURS) for name in works}
     )
-    monkeypatch.setattr(sweep, "NEEDS_GPU", False)
-    monkeypatch.setattr(sweep, "point", lambda *both, point=sweep.point: point(*both[:2], TINY, "cpu"))
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # the command sets it
+    monkeypatch.setattr("bench.harness.command.WITHOUT_A_GPU", {*WITHOUT_A_GPU, "sweep"})
+    monkeypatch.setattr("bench.harness.timing.brief", False)  # the command sets it
+    monkeypatch.setattr(sweep, "point", partial(sweep.point, ranges=TOY))
 
 
 def test_sizes_cover_their_ranges_and_stay_within_memory():
@@ -76,8 +77,14 @@ def test_an_interrupted_run_keeps_its_rows_and_goes_on(on_cpu, tmp_path, monkeyp
     assert (whole.count(f",{OURS},"), next(calls)) == (4, 6)
 
 
+def test_warming_checks_but_keeps_no_time(on_cpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(ops, "csa", lambda x, *weights: 2 * x)
+    main(["sweep", "--points", "3", "--warm", "--ours", "--out", str(tmp_path / "rows.csv")])
+    assert pd.read_csv(tmp_path / "rows.csv")["status"].tolist() == ["wrong"]
+
+
 def test_another_machine_s_rows_are_neither_continued_nor_lost(tmp_path, capsys, on_cpu):
-    write_csv([Row("sweep", "csa", OURS, 1.0)], tmp_path / "rows.csv", "another GPU")
+    write_csv([Row("sweep", "csa", OURS, 1.0, machine="another GPU")], tmp_path / "rows.csv")
     with pytest.raises(SystemExit):
         main(["sweep", "--resume", "--out", str(tmp_path / "rows.csv")])
     assert "measured on another GPU" in capsys.readouterr().err
@@ -92,20 +99,15 @@ def test_a_wrong_result_of_ours_is_reported_and_the_sweep_goes_on(on_cpu, monkey
     assert "| **All** | 2 |" in output
 
 
-def test_the_summary_starts_with_the_worst_and_is_published(tmp_path, monkeypatch):
+def test_the_summary_starts_with_the_worst_and_is_published():
     times = {"csa fast": (1.0, 16.0), "csa even": (3.0, 3.0), "mag slow": (8.0, 4.0), "mag alone": (1.0, None)}
     rows = [
         Row("sweep", problem, contender, time)
         for problem, pair in times.items()
         for contender, time in zip((OURS, "eager"), pair, strict=True)
     ]
-    write_csv(rows, tmp_path / "sweep.csv", "a GPU")
-    summary = sweep_summary(pd.read_csv(tmp_path / "sweep.csv"))
+    summary = sweep_summary(rows)
     assert summary.index("mag slow") < summary.index("csa even") < summary.index("csa fast")
-    assert "| csa | 2 | 0 | 1.00× | 4.00× |\n| **All** | 3 | 1 | 0.50× | 2.00× |" in summary
+    assert "| csa | 2 | 0 | 1.00× | 4.00× | 2 |\n| **All** | 3 | 1 | 0.50× | 2.00× | 3 |" in summary
     assert "mag alone: no peer was timed" in summary
-
-    (tmp_path / "page.md").write_text("<!-- sweep -->\nold\n<!-- end of sweep -->\n", encoding="utf-8")
-    monkeypatch.setattr(report, "PAGE", tmp_path / "page.md")
-    monkeypatch.setattr(report, "SWEEP_RESULTS", tmp_path / "sweep.csv")
-    assert report.page_with_results().endswith(f"on a GPU:\n\n{summary}\n<!-- end of sweep -->\n")
+    assert summary in report.tables(rows)["docs/performance.md"]["sweep"]
