@@ -55,15 +55,20 @@ def landmarks_of(stores: Sequence[ClipStore | None], clips: Iterable[int]) -> np
 
 
 def outline_of(recording: Recording | Video) -> np.ndarray:
-    """One mark of frames from all over a recording, by which spans that do not overlap are known to be parts of it."""
+    """Marks of a file's own rows, for a clip that shows them only in part or resampled.
+
+    One is of rows from all over the file. The other is of those around its peak, and so outlasts a trimming.
+    """
     if isinstance(recording, Video):
         return np.array([(0, 0.5, list(hashlib.sha256(video_key(Video(recording.source))).digest()[:_SIZE]))], MARK)
     values = recording.values[0].reshape(recording.frames, -1)
-    rows = np.linspace(0, recording.frames - 3, _WINDOW).astype(int) + np.arange(3)[:, None]
-    frames = np.nan_to_num(values[rows.clip(0, recording.frames - 1)], posinf=0, neginf=0).astype(np.float64)
+    inner = np.abs(values[_WINDOW:-_WINDOW, 0])
+    peak = _WINDOW + int(np.argmax(np.where(np.isfinite(inner), inner, 0))) if len(inner) else 0
+    rows = np.stack([np.linspace(0, len(values) - 3, _WINDOW).astype(int), peak - _WINDOW // 2 + np.arange(_WINDOW)])
+    frames = values[(rows + np.arange(3)[:, None, None]).clip(0, len(values) - 1)].astype(np.float64)
+    frames = np.where(np.isfinite(frames).all(0), frames, 0)  # each row, with the two after it for its noise
     over_time, over_channels = _basis(_WINDOW, values.shape[1])
-    point = (frames[0] @ over_channels * over_time).sum(0, keepdims=True)
-    return _marks(0, point, _change(frames, 1)[:1], _change(frames, 2))
+    return _marks(0, (frames[0] @ over_channels * over_time).sum(1), _change(frames, 1)[0], _change(frames, 2)[0])
 
 
 class Finder:

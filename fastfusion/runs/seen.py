@@ -95,7 +95,7 @@ def _same_frames(record: SplitRecord, sides: list[np.ndarray], dataset: Dataset)
 
 
 def _same_outline(record: SplitRecord, side: np.ndarray, dataset: Dataset) -> np.ndarray:
-    """[N]: for each clip, a recorded clip of that side that was cut from the same recording, or −1."""
+    """[N]: for each clip, a recorded clip of that side that comes from the same file's contents, or −1."""
     found = np.full(len(dataset), -1)
     if len(known := record.outlines[np.isin(record.outlines["clip"], side)]):
         np.maximum.at(found, dataset.outlines["clip"], landmarks.Finder(known).clips_with(dataset.outlines))

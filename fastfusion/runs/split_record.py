@@ -58,7 +58,8 @@ class SplitRecord:
             {row[0]: str(row[1]) for row in rows},
             {row[0]: _parse_digests(row[2:]) for row in rows},
             dict(enumerate(map(str, content.get("subjects", ())))),
-            *(_parse_marks(content.get(key, "")) for key in ("landmarks", "outlines")),
+            _parse_marks(content.get("landmarks", "")),
+            _parse_marks(content.get("outlines", "")),
             _parse_digests(content.get("inherited", ())),
             list(map(SplitRecord._parse, content.get("earlier", ()))),
         )

@@ -8,8 +8,9 @@ import pytest
 
 from fastfusion import training
 from fastfusion.errors import InputError
+from fastfusion.runs.seen import seen_clips
 from fastfusion.runs.selection import split_data, with_data_path
-from fastfusion.runs.split_record import SplitRecord
+from fastfusion.runs.split_record import SplitRecord, write_split
 from tests.data.files import column_names, csv_text, person, write
 from tests.tiny_runs import tiny, train, train_ucfformer
 
@@ -180,3 +181,19 @@ def test_test_clips_that_overlap_training_clips_in_a_given_split_are_scored_apar
     results = fit(tmp_path / "run", tmp_path / "data")
     assert "2 of the 4 test clips share frames with training clips." in results["notes"]
     assert results["test"]["without_duplicates"]["clips"] == 2
+
+
+def test_a_timed_file_is_known_although_trimming_moves_its_samples(tmp_path):
+    def recordings(root, first_row, seed):
+        for label, take in itertools.product((0, 1), range(5)):
+            random = np.random.default_rng([seed, label, take])
+            rows = np.c_[np.cumsum(random.uniform(0.01, 0.016, 300)), random.normal(size=(300, 3))]
+            write(root / f"c{label}" / f"{take}.csv", csv_text(rows[first_row:].round(9 - first_row), ["time", *"xyz"]))
+        return split_data(with_data_path(training.load_recipe("ucfformer"), root), [])
+
+    original = recordings(tmp_path / "a", 0, 0)
+    write_split(tmp_path / "split.json", original, [])
+    record, none = SplitRecord.read(tmp_path / "split.json"), np.empty(0, int)
+    trimmed, unrelated = recordings(tmp_path / "b", 5, 0), recordings(tmp_path / "c", 5, 1)
+    assert np.flatnonzero(np.any(seen_clips([record], trimmed, None, none), 0)).tolist() == [*original.splits["train"]]
+    assert not np.any(seen_clips([record], unrelated, None, none))

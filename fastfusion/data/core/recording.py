@@ -27,7 +27,7 @@ class Recording:
         tracks: [P,T], for files in which a body's place changes between frames: which track each pose belongs to.
         rows_uncertain: whether the file has empty rows that may or may not have been counted as frames.
         sensors: the names of inertial channels, where the files say.
-        whole: the recording that this one was cut from, if any.
+        whole: the recording that this one was cut or resampled from, if any.
         layout: the one whose joints the file names, if any.
         joint_names: what the file calls its joints, if anything.
     """

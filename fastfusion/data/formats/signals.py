@@ -46,7 +46,8 @@ def combine(signals: list[Signal], rate: float = 50.0) -> Recording:
     grid = np.arange(count) / rate
     values = as_float32(origin, np.hstack([_resample(signal, start, grid, rate) for signal in signals])[None, :, None])
     rows = np.interp(grid, clocks[0] - start, np.arange(len(clocks[0])))
-    return Recording(origin, values, times=grid + start, frame_numbers=np.round(rows, 3), sensors=names)
+    whole = Recording(signals[0].origin, signals[0].values[None, :, None])
+    return Recording(origin, values, times=grid + start, whole=whole, frame_numbers=np.round(rows, 3), sensors=names)
 
 
 def _resample(signal: Signal, start: float, grid: np.ndarray, rate: float) -> np.ndarray:

@@ -64,7 +64,8 @@ class ClipsBuilder:
         anomalies: Counter[str] = Counter()
         skeleton = clean(raw.skeleton, skeleton_steps(self.format), anomalies) if raw.skeleton else None
         inertial = clean(raw.inertial, inertial_steps(self.format), anomalies) if raw.inertial else None
-        wholes: list[Recording | Video] = [part.whole for part in (raw.skeleton, raw.inertial) if part and part.whole]
+        parts = [part for part in (raw.skeleton, raw.inertial) if part and (part.whole or part.times is not None)]
+        wholes: list[Recording | Video] = [part.whole or part for part in parts]
         if not wholes and raw.rgb and raw.rgb != Video(raw.rgb.source):
             wholes.append(raw.rgb)
         return _Cleaned(skeleton, inertial, raw.rgb, digests_of(raw), list(map(self._outline_of, wholes)), anomalies)

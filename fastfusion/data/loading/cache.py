@@ -140,7 +140,7 @@ def _save(folder: Path, dataset: Dataset, state: str, dependencies: Stamps) -> N
     }
     rows = {name: store.values.shape[1:] for name, store in stores.items()}
     facts = {"state": state, "dependencies": dependencies, "rows": rows, "fields": fields}
-    np.savez(folder / "index.npz", **arrays, **dataset.splits)
+    np.savez(folder / "index.npz", **arrays | dataset.splits)
     (folder / "facts.json").write_text(json.dumps(facts), encoding="utf-8")
     for path in folder.iterdir():
         with path.open("rb") as file:

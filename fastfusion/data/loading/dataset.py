@@ -66,7 +66,7 @@ class Dataset(Clips):
         split_by: the option of that name.
         recordings: str [N]. Clips that were cut from one recording share a value.
         hashes: uint64 [N,3], each clip's `splits.digests_of`.
-        outlines: for the clips that were cut from longer recordings, `landmarks.outline_of` those.
+        outlines: `landmarks.outline_of` the files of the clips that were cut, or may have been resampled.
         splits: clip indices under "train", "test" and, where the data gives one, "val".
         split_given: False if the test clips were held out at random.
         split_rule: a sentence that says how the clips were split.
