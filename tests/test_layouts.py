@@ -52,3 +52,10 @@ def test_mistakes_are_named(tmp_path, old, new, message):
     (tmp_path / "a.toml").write_text(TOML.replace(old, new), encoding="utf-8")
     with pytest.raises(ValueError, match=rf"a\.toml: .*{message}"):
         layouts.resolve(tmp_path / "a.toml")
+
+
+def test_parts_may_be_fewer_or_have_other_names():
+    table = {"parents": [0, 0], "centre": [0]}
+    assert layouts.resolve(table | {"parts": {"right_arm": [1], "trunk": [0]}}).parts == ((0,), (1,))
+    fish = layouts.resolve(table | {"parts": {"head": [0], "tail": [1]}})
+    assert fish.part_names == ("head", "tail") and not fish.has_legs

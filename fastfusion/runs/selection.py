@@ -15,6 +15,7 @@ from fastfusion.data import Dataset
 from fastfusion.data.loading.progress import reading_bar
 from fastfusion.data.splits import plain_number
 from fastfusion.errors import InputError
+from fastfusion.layouts import Layout
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.runs.folder import SPLIT, Run
 from fastfusion.runs.seen import seen_clips
@@ -49,7 +50,7 @@ class Selection:
         return [self.dataset.names[index] for index in self.clips]
 
 
-def load_data(recipe: Recipe, clip_format: data.ClipFormat | None = None) -> Dataset:
+def load_data(recipe: Recipe, clip_format: data.ClipFormat | None = None, layout: Layout | None = None) -> Dataset:
     """The recipe's data, with only the splits that it gives itself. `clip_format` makes it fit a saved run."""
     if recipe.data.path is None:
         if recipe.data.synthetic:
@@ -59,7 +60,7 @@ def load_data(recipe: Recipe, clip_format: data.ClipFormat | None = None) -> Dat
             return data.synthetic()
         raise InputError("this recipe needs data: give --data PATH")
     options = {key.name: getattr(recipe.data, key.name) for key in dataclasses.fields(data.LoadOptions)}
-    options["test_share"] = 0
+    options["test_share"], options["layout"] = 0, options["layout"] or layout
     options["modalities"] = task_class(recipe.task).modalities_to_load(recipe)
     if clip_format is not None:
         options["layout"] = None  # the format holds it, and a layout's file may be gone by now
@@ -75,12 +76,15 @@ def with_data_path(recipe: Recipe, path: str | Path | None) -> Recipe:
     return recipe.with_changes({"data": {"path": str(Path(path).expanduser().absolute()), "synthetic": False}})
 
 
-def split_data(recipe: Recipe, earlier: Sequence[SplitRecord], begun: SplitRecord | None = None) -> Dataset:
+def split_data(
+    recipe: Recipe, earlier: Sequence[SplitRecord], begun: SplitRecord | None = None, layout: Layout | None = None
+) -> Dataset:
     """The recipe's data with the splits "train", "val" and "test". "val" may be empty.
 
     `earlier` are the runs that lend the first weights, and `begun` is the run itself if it is being resumed.
+    `layout` holds unless the recipe states one.
     """
-    dataset = load_data(recipe)
+    dataset = load_data(recipe, layout=layout)
     if begun and "landmarks" not in begun.content and begun.has_clips_of(dataset):  # format 1 split by other rules
         return dataclasses.replace(dataset, splits=begun.clips, split_rule=begun.rule)
     splits, rule = _asked_split(recipe, dataset)

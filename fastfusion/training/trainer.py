@@ -74,7 +74,8 @@ def prepare(recipe: Recipe, world: World, begun: SplitRecord | None = None) -> t
         raise InputError(f"batch_size {recipe.batch_size} cannot be shared equally among {world.size} processes")
     family = task_class(recipe.task)
     lender = Run.open(source) if (source := family.lender_folder(recipe)) is not None else None
-    dataset = split_data(recipe, records_of(lender), begun)
+    lent = lender.task.format.layout if lender else None  # new clips would give another tree than the weights know
+    dataset = split_data(recipe, records_of(lender), begun, lent if lent and lent.is_found else None)
     if len(dataset.classes) < 2:
         raise InputError(f"{recipe.data.path}: has one class, '{dataset.classes[0]}'; training needs at least two")
     task = family.for_dataset(recipe, dataset, dataset.splits["train"], lender)

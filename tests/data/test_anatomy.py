@@ -21,6 +21,14 @@ def test_one_clip_tells_its_layout_from_the_others_of_its_size(name, axes):
                 assert f"but fit {name}" in anatomy.contradiction(other)
 
 
+@pytest.mark.parametrize("layout", [layouts.COCO17, layouts.KINECT20], ids=lambda layout: layout.name)
+def test_chance_does_not_contradict_a_layout(layout):
+    for count in (2, 4, 6, 10):
+        for first in range(0, 100, count):
+            clouds = [person(seed, 3, layout) for seed in range(first, first + count)]
+            assert Anatomy(clouds).contradiction(layout) is None
+
+
 def test_unit_place_direction_and_missing_joints_do_not_matter():
     clip = performance(2)
     moved = 1000 * clip[..., [2, 0, 1]] + 77

@@ -9,8 +9,10 @@ from fastfusion.data.core.anatomy import Anatomy, shortest_tree
 from fastfusion.errors import InputError
 from fastfusion.layouts import BY_JOINT_COUNT, MAX_JOINTS, PART_NAMES, Groups, Layout
 
-_SWAY_WEIGHT = 4.0  # a bone is short, but above all it keeps its length
-_SIDES = (("left", "right"), ("Left", "Right"), ("LEFT", "RIGHT"), ("l", "r"), ("L", "R"))
+_STEADINESS = 8.0  # a bone is short, but above all it keeps its length, within a clip and between clips
+# A single letter counts only at the start of a word, or as a capital at its end.
+_SIDES = {"left": "right", "Left": "Right", "LEFT": "RIGHT", "l": "r", "L": "R"}
+_LEFT = re.compile(r"left|Left|LEFT|(?<![A-Za-z])[lL]|(?<=[a-z])L(?![a-z])")
 
 
 def are_names(names: Sequence[str]) -> bool:
@@ -60,7 +62,7 @@ def found_layout(anatomy: Anatomy, names: Sequence[str] = ()) -> Layout:
     """
     spans = np.fmax.reduce(anatomy.distances)  # to the farthest joint
     root = int(np.where(spans > 0, spans, np.inf).argmin())
-    parents = shortest_tree(anatomy.distances + _SWAY_WEIGHT * anatomy.sways, root)
+    parents = shortest_tree(anatomy.distances + _STEADINESS * (anatomy.sways + anatomy.spreads), root)
     parts = _parts(parents, root)
     return Layout(
         f"found{anatomy.joints}",
@@ -69,7 +71,7 @@ def found_layout(anatomy: Anatomy, names: Sequence[str] = ()) -> Layout:
         centre=(root,),
         mirror=_mirror_pairs(names),
         joint_names=tuple(names),
-        part_names=("core", *(f"branch_{number}" for number in range(1, len(parts)))),
+        part_names=tuple(f"part_{number + 1}" for number in range(len(parts))),
     )
 
 
@@ -93,10 +95,8 @@ def _mirror_pairs(names: Sequence[str]) -> tuple[tuple[int, int], ...]:
     """The joints whose names differ only in a side, as left_paw and right_paw do, or LASI and RASI."""
     numbers, pairs = {name: joint for joint, name in enumerate(names)}, dict[int, int]()
     for joint, name in enumerate(names):
-        for left, right in _SIDES:
-            # A single letter counts only at an end of a word.
-            for match in re.finditer(left if len(left) > 1 else rf"(?<![A-Za-z]){left}|{left}(?![A-Za-z])", name):
-                twin = numbers.get(name[: match.start()] + right + name[match.end() :])
-                if twin is not None and not {joint, twin} & {*pairs, *pairs.values()}:
-                    pairs[joint] = twin
+        for side in _LEFT.finditer(name):
+            twin = numbers.get(name[: side.start()] + _SIDES[side[0]] + name[side.end() :])
+            if twin is not None and not {joint, twin} & {*pairs, *pairs.values()}:
+                pairs[joint] = twin
     return tuple(pairs.items())

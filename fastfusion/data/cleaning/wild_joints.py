@@ -29,7 +29,7 @@ def describe_wild_joints(known: Known) -> str:
         f"joint from there the reach{least}. A joint that has jumped is wild while it is over {_FAR:g} reaches from "
         f"the middle, or over {_LEAP:g} from its median place in the {_WINDOW} frames around, both in space and on the "
         f"body ({_CENTRE_LEAP:g} for the joints {list(known.centre)}, if no other leaps as far). If the middle leaps "
-        f"by {_BODY_LEAP:g}, all are wild. So is a far joint with one value on every axis, such as 9999."
+        f"by {_BODY_LEAP:g}, space alone counts. A far joint with one value on every axis, such as 9999, is wild too."
     )
 
 
@@ -87,10 +87,12 @@ def _search(points: np.ndarray, crowded: np.ndarray, known: Known) -> np.ndarray
 
     # Where most of a frame's joints are wild, so is its middle, and the joints that stayed are not to blame.
     near = np.fmin(_length(points - middles), _length(points - _running_median(middles))) <= _FAR * reaches
-    leaps, limits = np.minimum(_leaps(offsets), _leaps(points)) / reaches, np.full(marked.shape, _LEAP)
+    in_space = _leaps(points) / reaches
+    leaps = np.where(_leaps(middles) > _BODY_LEAP * reaches, in_space, np.minimum(in_space, _leaps(offsets) / reaches))
+    limits = np.full(marked.shape, _LEAP)
     of_limbs = np.fmax.reduce(np.delete(leaps, known.centre, 1), 1, keepdims=True, initial=_CENTRE_LEAP)
     limits[:, known.centre] = np.minimum(of_limbs, _LEAP)
-    return ~near | (((leaps > limits) | (_leaps(middles) > _BODY_LEAP * reaches)) & ~crowded[:, None])
+    return ~near | ((leaps > limits) & ~crowded[:, None])
 
 
 def _leaps(points: np.ndarray) -> np.ndarray:

@@ -12,9 +12,10 @@ from fastfusion.layouts import BUILT_IN, BY_JOINT_COUNT, Layout
 
 _FRAMES_OF_A_CLIP = 16
 _FEWEST_FRAMES, _FEWEST_JOINTS = 12, 10  # with fewer, chance can look like anything
-_FITS, _CONTRADICTS = 0.42, 0.8  # misfits
-_RIGID, _LOOSE = 0.8, 0.18
-_COUPLED, _INDEPENDENT = 0.55, 0.65
+_FITS_WELL, _FITS, _CONTRADICTS = 0.27, 0.42, 0.8  # misfits
+_RIGID = 0.8  # how much short lines change their length, against all lines
+_LIMBER, _LOOSE = 0.25, 0.18  # by what share the distances between joints change: at most in a body, at least in others
+_COUPLED, _INDEPENDENT = 0.55, 0.65  # how much neighbours move against each other
 
 
 class Anatomy:
@@ -40,9 +41,10 @@ class Anatomy:
                 self._frames += max(len(poses) - 1, 0)
         # For each pair of joints, in units of the mean distance: how far apart they are, and by how much that changes.
         self.distances, self.sways = _mean(np.stack(distances), 0), _mean(np.stack(sways), 0)
+        self.spreads = _mean(np.abs(np.stack(distances) - self.distances), 0)  # from one clip to another
         # And how much one moves against the other, and how much that would be if they moved independently.
         self._slips, self._motions = _mean(np.stack(slips), 0), _mean(np.stack(motions), 0)
-        self.joints = len(self.distances)
+        self.joints, self._clips = len(self.distances), len(distances)
 
     @cached_property
     def _links(self) -> tuple[np.ndarray, np.ndarray]:
@@ -67,7 +69,11 @@ class Anatomy:
         with np.errstate(all="ignore"):
             slip = _mean(self._slips[self._links], 0) / _mean(self._motions[self._links], 0)
             looseness = self._of_all_pairs(self.sways / self.distances)
-        if slip < _COUPLED and 1e-4 < self.sways[self._links].mean() / _RIGID < self._of_all_pairs(self.sways):
+        if (
+            slip < _COUPLED
+            and looseness < _LIMBER
+            and 1e-4 < self.sways[self._links].mean() / _RIGID < self._of_all_pairs(self.sways)
+        ):
             return True
         return False if slip > _INDEPENDENT and looseness > _LOOSE else None
 
@@ -89,7 +95,9 @@ class Anatomy:
     def fitting_layout(self) -> Layout | None:
         """The built-in layout that fits best, if any fits. The usual one for so many joints wins a close call."""
         misfits = {layout: self.misfit(layout) for layout in BUILT_IN.values() if layout.joints == self.joints}
-        best = min((layout for layout in misfits if misfits[layout] < _FITS), key=misfits.__getitem__, default=None)
+        # The mean of unrelated clouds of points fits any layout half well.
+        limit = _FITS if self._clips == 1 or self.looks_like_body() else _FITS_WELL
+        best = min((layout for layout in misfits if misfits[layout] < limit), key=misfits.__getitem__, default=None)
         usual = BY_JOINT_COUNT.get(self.joints)
         return usual if best and usual and not _clearly_worse(misfits[usual], misfits[best]) else best
 
