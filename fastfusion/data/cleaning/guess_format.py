@@ -18,7 +18,7 @@ from fastfusion.data.core.limits import MAX_PERSONS
 from fastfusion.data.core.options import LoadOptions
 from fastfusion.data.core.recording import Recording
 from fastfusion.errors import InputError
-from fastfusion.layouts import HAND21, Layout
+from fastfusion.layouts import HAND21, KINECT20, Layout
 
 _SAMPLE_SIZE = 15
 
@@ -50,8 +50,14 @@ def settle_format(
         if signals := list(_sample(catalogue, "inertial", modalities)):
             width = statistics.mode(signal.values.shape[-1] for signal in signals)
             names = statistics.mode([signal.sensors for signal in signals if len(signal.sensors) == width] or [()])
-            timed = any(signal.times is not None for signal in signals)
-            found = dataclasses.replace(found, inertial_channels=width, sensors=names, inertial_clock=timed)
+            units = [signal.sensor_units for signal in signals if names and signal.sensors == names]
+            found = dataclasses.replace(
+                found,
+                inertial_channels=width,
+                sensors=names,
+                sensor_units=statistics.mode([*filter(None, units)] or [()]),
+                inertial_clock=any(signal.times is not None for signal in signals),
+            )
     return dataclasses.replace(
         found,
         layout=(layout or found.layout) if "skeleton" in modalities else None,
@@ -62,6 +68,7 @@ def settle_format(
         inertial_channels=found.inertial_channels if "inertial" in modalities else 0,
         inertial_rate=options.inertial_rate,
         frame_rate=options.frame_rate or found.frame_rate,
+        **options.column_choices,
     )
 
 
@@ -91,7 +98,9 @@ def _skeleton_format(
     found = statistics.mode(named) if named else {2: "xy", 4: "xyzc"}.get(width)
     channels = options.channels or found
     doubtful = width == 3 and _looks_like_scores(np.concatenate([r.values.reshape(-1, 3) for r in sample]))
-    if channels is None and doubtful:
+    # Only the Kinect has this many joints, and it measures depth. In an image, x and y would be pixels.
+    from_kinect = shape[0] == KINECT20.joints and not any((np.abs(r.values) > 10).any() for r in sample)
+    if channels is None and doubtful and not from_kinect:
         raise InputError(f"{origin}: the third channel could be depth or confidence. Set data.channels to xyz or xyc")
     channels = channels or "xyz"
     tracked = any(recording.tracks is not None for recording in sample)

@@ -1,15 +1,17 @@
 """The steps from recorded sensor values to a stored clip."""
 
-import re
+import functools
+import itertools
 
 import numpy as np
 
 from fastfusion.data.cleaning.steps import Draft, Step
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.recording import Recording
+from fastfusion.data.formats.names import AXES, SENSOR_NAMES, channel_name
+from fastfusion.data.formats.tables.units import QUANTITY, SIZE
 from fastfusion.errors import InputError
-
-_STANDARD_SENSOR = re.compile("(acc|gyro|mag) [xyz]")
+from fastfusion.files import blaming
 
 
 def inertial_steps(form: ClipFormat) -> list[Step]:
@@ -20,7 +22,9 @@ class TakeSensors(Step):
     """The reader has already resampled a file that has a clock."""
 
     def describe(self) -> str:
-        order = ", ".join(self.format.sensors) or "in the order of the training files"
+        named = itertools.zip_longest(self.format.sensors, self.format.sensor_units, fillvalue="")
+        order = ", ".join(f"{name} in {unit}" if unit else name for name, unit in named)
+        order = order or "in the order of the training files"
         return (
             f"Record {self.format.inertial_channels} channels ({order}), in the units of the training files. "
             f"If the samples have times, interpolate them linearly to {self.format.inertial_rate:g} Hz."
@@ -49,14 +53,60 @@ class FillSamples(Step):
 
 
 def fit_inertial(recording: Recording, clip_format: ClipFormat) -> np.ndarray:
-    """A copy [T,C], with named channels in the format's order. Refuses a recording of other sensors."""
-    samples, held, wanted = recording.values[0, :, 0], recording.sensors, clip_format.sensors
-    if held and set(held) == set(wanted):
-        return samples[:, [held.index(name) for name in wanted]]
-    if held and wanted and all(_STANDARD_SENSOR.fullmatch(name) for name in held + wanted):
-        raise InputError(f"{recording.origin}: has the channels {', '.join(held)}, but {', '.join(wanted)} are needed")
-    if (channels := samples.shape[1]) != clip_format.inertial_channels:
-        raise InputError(
-            f"{recording.origin}: has {channels} sensor channels, but {clip_format.inertial_channels} are needed"
+    """A copy [T,C], with the format's channels in its order and its units. Refuses a recording of other sensors."""
+    samples, wanted = recording.values[0, :, 0], clip_format.sensors
+    with blaming(recording.origin, ValueError):
+        places = _places(recording.sensors, wanted, samples.shape[1], clip_format.inertial_channels)
+    samples = np.ascontiguousarray(samples[:, places])
+    for channel, needed in enumerate(clip_format.sensor_units if recording.sensor_units else ()):
+        stated = recording.sensor_units[places[channel]]
+        if stated and needed and stated != needed:
+            if QUANTITY[stated] != QUANTITY[needed]:
+                raise InputError(f"{recording.origin}: channel {channel + 1} is in {stated}, but {needed} is needed")
+            samples[:, channel] *= SIZE[stated] / SIZE[needed]
+    return samples
+
+
+@functools.lru_cache(maxsize=64)
+def _places(held: tuple[str, ...], wanted: tuple[str, ...], width: int, needed_width: int) -> list[int]:
+    """Where each wanted channel is held: by name, and by position only if no name says otherwise."""
+    have, need = ([frozenset(channel_name(name).split()) for name in names] for names in (held, wanted))
+    if have and need:
+        if places := _by_name(have, need):
+            return places
+        nameless = any(not any(map(_sensor, names)) for names in (have, need))
+        if not (
+            nameless and len(have) == len(need) and all(_may_be(a, b, need) for a, b in zip(have, need, strict=True))
+        ):
+            raise ValueError(
+                f"has the channels {', '.join(held)}, but {', '.join(wanted)} are needed; "
+                "data.sensor_columns can choose channels that all files share"
+            )
+    if width != needed_width:
+        raise ValueError(f"has {width} sensor channels, but {needed_width} are needed; data.sensor_columns can choose")
+    kinds = [(_sensor(name), min(name & set(AXES), default="")) for name in have]
+    if not need and all(map(all, kinds)) and len(set(kinds)) == len(kinds) and kinds != sorted(kinds):
+        raise ValueError(
+            f"has the channels {', '.join(held)}, and the training files named none. If these were in this order, "
+            "remove the names; otherwise list them as acc x, y, z, then gyro, then mag"
         )
-    return samples.copy()
+    return list(range(width))
+
+
+def _by_name(have: list[frozenset[str]], need: list[frozenset[str]]) -> list[int]:
+    """Equal names first. Then one name may say more than the other, as "wrist acc x" and "acc x" do."""
+    places = {channel: have.index(name) for channel, name in enumerate(need) if name in have}
+    spare = set(range(len(have))) - set(places.values())
+    for channel, name in enumerate(need):
+        if channel not in places:
+            alike = [place for place in spare if have[place] <= name or name <= have[place]]
+            places |= {channel: alike[0]} if len(alike) == 1 else {}
+    return [places[channel] for channel in range(len(need))] if len(set(places.values())) == len(need) else []
+
+
+def _sensor(name: frozenset[str]) -> str:
+    return min(name & set(SENSOR_NAMES), default="")
+
+
+def _may_be(name: frozenset[str], other: frozenset[str], needed: list[frozenset[str]]) -> bool:
+    return name == other or (name not in needed and len((name | other) & set(AXES)) < 2)

@@ -1,15 +1,16 @@
 """Everything that decides how a raw recording becomes a stored clip. A run keeps it, so prediction repeats it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from fastfusion.data.core.options import ColumnChoices
 from fastfusion.layouts import Layout
 from fastfusion.settings import Settings
 
 
 @dataclass(frozen=True)
-class ClipFormat(Settings):
+class ClipFormat(ColumnChoices, Settings):
     """
     Attributes:
         layout: None without skeletons.
@@ -24,6 +25,7 @@ class ClipFormat(Settings):
         inertial_channels: 0 without inertial data.
         inertial_rate: samples per second, to which sensor files with a time column are resampled.
         sensors: the inertial channels' names, if the files had any. Arrays must come in this order.
+        sensor_units: their units, or "" where the files stated none. A file that states others is converted.
         rank_bodies: whether an array's bodies are searched for the actors, as tracks are. Benchmarks list them first.
         full_confidence: 100 where the files give confidence in percent.
         shallow_depth: whether z is known to be depth although it looks like a score.
@@ -39,6 +41,7 @@ class ClipFormat(Settings):
     inertial_channels: int = 0
     inertial_rate: float = 50.0
     sensors: tuple[str, ...] = ()
+    sensor_units: tuple[str, ...] = field(default=(), kw_only=True)
     rank_bodies: bool = False
     full_confidence: float = 1.0
     shallow_depth: bool = False

@@ -1,7 +1,7 @@
 """What a user may say about their data."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal, get_args
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, get_args
 
 from fastfusion import layouts
 from fastfusion.data.core.limits import MAX_PERSONS
@@ -15,8 +15,23 @@ Channels = Literal["xy", "xyz", "xyc", "xyzc"]
 MODALITIES: tuple[Modality, ...] = get_args(Modality)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ColumnChoices:
+    """What a table's columns hold, where their names and values leave doubt. docs/tables.md describes each."""
+
+    sensor_columns: tuple[str, ...] = ()
+    joint_columns: tuple[str, ...] = ()
+    time_column: str | None = None
+    label_column: str | None = None
+    subject_column: str | None = None
+
+    @property
+    def column_choices(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(ColumnChoices)}
+
+
 @dataclass(frozen=True)
-class LoadOptions(Settings):
+class LoadOptions(ColumnChoices, Settings):
     """The options of `load`. None means that the data decides. docs/datasets.md describes each."""
 
     split: str | None = None

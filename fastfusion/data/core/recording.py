@@ -28,6 +28,8 @@ class Recording:
         rows_uncertain: whether the file has empty rows that may or may not have been counted as frames.
         sensors: the names of inertial channels, where the files say.
         whole: the recording that this one was cut or resampled from, if any.
+        sensor_units: their units, or "" for one that the files do not state.
+        unit: of the coordinates, "m", "cm" or "mm", where the file says.
         layout: the one whose joints the file names, if any.
         joint_names: what the file calls its joints, if anything.
     """
@@ -40,6 +42,8 @@ class Recording:
     tracks: np.ndarray | None = None
     rows_uncertain: bool = False
     sensors: tuple[str, ...] = ()
+    sensor_units: tuple[str, ...] = ()
+    unit: str | None = None
     layout: Layout | None = None
     joint_names: tuple[str, ...] = ()
     whole: "Recording | None" = None

@@ -2,7 +2,7 @@
 
 from fastfusion import plugins
 from fastfusion.data.core.catalogue import Catalogue
-from fastfusion.data.datasets import ctr_gcn, folders, manifest, ntu, nw_ucla, pyskl, utd_mhad
+from fastfusion.data.datasets import ctr_gcn, folders, labelled_rows, manifest, ntu, nw_ucla, pyskl, utd_mhad
 from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.errors import InputError
 
@@ -14,6 +14,7 @@ KINDS = (
     (utd_mhad.KIND, nw_ucla.KIND, ntu.KIND),
     (ctr_gcn.KIND, pyskl.KIND),
     (manifest.IN_ARCHIVE,),
+    (labelled_rows.KIND,),
     (folders.KIND, folders.LONE_CLIP),
 )
 

@@ -24,7 +24,7 @@ _WORDS = "|".join(word.pattern for word in MODALITY_WORDS.values())
 # A whole word, which may follow another in camelCase.
 _MODALITY_WORD = re.compile(rf"(?:(?<![^\W\d_])|(?<=[a-z])(?=[A-Z]))(?i:{_WORDS})(?![^\W\d_])")
 _RATE = re.compile(r"[0-9]+([.,][0-9]+)?[-_ ]?(hz|fps)(?![a-z])", re.IGNORECASE)
-_SUBJECT_FOLDER = re.compile(rf"(?:{PERSON_WORDS}|s|p)[-_ ]?0*([0-9]+)", re.IGNORECASE)
+SUBJECT_FOLDER = re.compile(rf"(?:{PERSON_WORDS}|s|p)[-_ ]?0*([0-9]+)", re.IGNORECASE)
 _PAPERWORK = re.compile(r"readme|licen[cs]e|notes?|meta|metadata|annotations?|labels|classes", re.IGNORECASE)
 
 Parts = tuple[str, ...]
@@ -43,7 +43,7 @@ class _Spot:
 Clips = dict[_Spot, dict[str, list[Source]]]
 
 
-def _is_paperwork(path: str, source: Source) -> bool:
+def is_paperwork(path: str, source: Source) -> bool:
     in_such_a_folder = path.count("/") > 2 and _PAPERWORK.fullmatch(path.split("/")[-2])
     return bool(
         source.suffix in (*table.SUFFIXES, ".json", ".md", "")
@@ -56,7 +56,7 @@ def _find(place: Place) -> dict[Parts, Source]:
     paths = {
         tuple(unicodedata.normalize("NFC", path).split("/")): source
         for path, source in place.tree.items()
-        if source.suffix in place.reader.suffixes and "/" in path and not _is_paperwork(path, source)
+        if source.suffix in place.reader.suffixes and "/" in path and not is_paperwork(path, source)
     }
     while len({parts[0] for parts in paths}) == 1 and not side_named(next(iter(paths))[0]):
         deeper = {parts[1:]: source for parts, source in paths.items() if len(parts) > 2}
@@ -70,12 +70,12 @@ def _locate(parts: Parts, source: Source, reader: FileReader) -> tuple[_Spot, st
     """Where a file lies, and its modality if the path says."""
     folders, side, subject, kind = [folder.strip() for folder in parts[:-1]], None, None, ""
     while len(folders) > 1 and (
-        side_named(folders[0]) or _MODALITY_WORD.fullmatch(folders[0]) or _SUBJECT_FOLDER.fullmatch(folders[0])
+        side_named(folders[0]) or _MODALITY_WORD.fullmatch(folders[0]) or SUBJECT_FOLDER.fullmatch(folders[0])
     ):
         outer = folders.pop(0)
         side, kind = side_named(outer) or side, f"{kind}/{outer}"
-        subject = outer if _SUBJECT_FOLDER.fullmatch(outer) else subject
-    if side_named(folders[0]) in ("train", "test") or _SUBJECT_FOLDER.fullmatch(folders[0]):
+        subject = outer if SUBJECT_FOLDER.fullmatch(outer) else subject
+    if side_named(folders[0]) in ("train", "test") or SUBJECT_FOLDER.fullmatch(folders[0]):
         raise InputError(
             f"{source}: is in no class folder; expected {folders[0]}/<class>/<clip>. "
             f"If {folders[0]} is a class, list the clips in a manifest.csv"
@@ -150,7 +150,7 @@ def _check_classes(origin: object, clips: Clips) -> None:
         if (other := spellings.setdefault(spot.label.casefold(), spot.label)) != spot.label:
             raise InputError(f"{origin}: the class {spot.label!r} is also written {other!r}; use one")
         inner, below, _ = spot.name.partition("/")
-        if below and not _SUBJECT_FOLDER.fullmatch(inner) and parents.setdefault(inner, spot.label) != spot.label:
+        if below and not SUBJECT_FOLDER.fullmatch(inner) and parents.setdefault(inner, spot.label) != spot.label:
             raise InputError(
                 f"{origin}: both {parents[inner]} and {spot.label} hold a folder {inner}, so either level could be "
                 "the classes. Name the subjects' folders subject1, subject2..., or write a manifest"
@@ -162,7 +162,7 @@ def _provenance(spot: _Spot, place: Place) -> tuple[str | None, str | None]:
     if found := place.provenance(spot.name.rpartition("/")[2]):
         return found
     folder = spot.subject_folder or spot.name.rpartition("/")[0].partition("/")[0]
-    match = _SUBJECT_FOLDER.fullmatch(folder)
+    match = SUBJECT_FOLDER.fullmatch(folder)
     return match[1] if match else None, None
 
 
@@ -171,6 +171,9 @@ def _catalogue(place: Place, paths: dict[Parts, Source]) -> Catalogue:
     choose_split(origin, place.split)
     located = [(source, *_locate(parts, source, reader)) for parts, source in paths.items()]
     unnamed = _unnamed_modalities([source for source, _, modality in located if modality is None], reader)
+    if "inertial" not in {*unnamed.values(), *(modality for *_, modality in located)}:
+        examples = {source.suffix: source for source, _, modality in located if modality is None}
+        unnamed = {suffix: reader.as_asked(examples[suffix], modality) for suffix, modality in unnamed.items()}
     files = [(source, spot, modality or unnamed[source.suffix]) for source, spot, modality in located]
     clips = _without_other_sensors(_paired(files))
     _check_classes(origin, clips)
@@ -183,7 +186,7 @@ def _catalogue(place: Place, paths: dict[Parts, Source]) -> Catalogue:
         entries.append(Entry(name, spot.label, tuple(sources), read, *_provenance(spot, place), spot.side))
     entries, rule = describe_sides(origin, sorted(entries, key=lambda entry: natural_order(entry.name)), "folders")
     used = {source for sources in clips.values() for source in itertools.chain(*sources.values())}
-    ignored = [path for path, source in place.tree.items() if source not in used and not _is_paperwork(path, source)]
+    ignored = [path for path, source in place.tree.items() if source not in used and not is_paperwork(path, source)]
     notes = [f"{len(ignored):,} files are not clips and were ignored, such as {path}." for path in ignored[:1]]
     if place.tree is place.loose and (empty := _empty_folders(place.path)):
         notes.append(f"These folders are empty: {', '.join(empty)}.")
@@ -198,7 +201,7 @@ def _empty_folders(path: Path) -> list[str]:
 
 def _lone_clip(place: Place, source: Source) -> Catalogue:
     choose_split(source, place.split)
-    files = {modality_of(source.path): [source]}
+    files = {place.reader.as_asked(source, modality_of(source.path)): [source]}
     return Catalogue("clips", [Entry(source.name, "unlabelled", files, functools.partial(place.reader.clip, files))])
 
 

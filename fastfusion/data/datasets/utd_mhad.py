@@ -1,5 +1,6 @@
 """UTD-MHAD (Chen, Jafari and Kehtarnavaz, ICIP 2015): skeletons, inertial data and the places of its videos."""
 
+import dataclasses
 import functools
 import re
 from collections import Counter, defaultdict
@@ -28,6 +29,8 @@ _SPLITS = {
     "6-1-1": (("train",) * 6 + ("val", "test"), "Subjects 1 to 6 train, subject 7 validates and subject 8 tests."),
 }
 _MODALITIES = {"skeleton": "skeleton", "inertial": "inertial", "color": "rgb"}
+_SENSORS = ("acc x", "acc y", "acc z", "gyro x", "gyro y", "gyro z")
+_UNITS = ("g",) * 3 + ("deg/s",) * 3
 
 
 def provenance(name: str) -> tuple[str, str] | None:
@@ -48,8 +51,9 @@ def _list_clips(place: Place, sources: list[Source]) -> Catalogue:
     for (action, subject, trial), files in sorted(clips.items()):
         name, read = f"a{action}_s{subject}_t{trial}", functools.partial(place.reader.clip, files)
         entries.append(Entry(name, CLASSES[action - 1], files.keys(), read, str(subject), split=sides[subject - 1]))
-    sensors = 6 if any("inertial" in files for files in clips.values()) else 0
-    form = ClipFormat(KINECT20, inertial_channels=sensors, frame_rate=30, inertial_clock=True)
+    sensors = any("inertial" in files for files in clips.values())
+    form = ClipFormat(KINECT20, frame_rate=30, inertial_clock=True)
+    form = dataclasses.replace(form, inertial_channels=6, sensors=_SENSORS, sensor_units=_UNITS) if sensors else form
     return Catalogue("utd-mhad", entries, CLASSES, rule, form)
 
 

@@ -1,8 +1,9 @@
 """What a file format provides. registry.py holds the table of them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from fastfusion.data.core.options import ColumnChoices
 from fastfusion.data.core.recording import Recording
 from fastfusion.data.core.sources import Source, Video
 from fastfusion.data.formats.signals import Signal
@@ -10,11 +11,12 @@ from fastfusion.layouts import Layout
 
 
 @dataclass(frozen=True)
-class Hints:
+class Hints(ColumnChoices):
     """What the user has said about the files, if anything."""
 
     layout: Layout | None = None
     channels: str | None = None
+    sensors: tuple[str, ...] = field(default=(), kw_only=True)  # the channels of a trained model
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class FileFormat:
 
     suffixes: tuple[str, ...]
     read_skeleton: Callable[[Source, Hints], Recording] | None = None
-    read_inertial: Callable[[Source], Sequence[Signal]] | None = None
+    read_inertial: Callable[[Source, Hints], Sequence[Signal]] | None = None
     read_rgb: Callable[[Source], Video] | None = None
     sniff_modality: Callable[[Source], str] | None = None
     recognises: Callable[[Source], bool] = lambda _source: True

@@ -1,5 +1,6 @@
 """What the names of files and columns say."""
 
+import functools
 import re
 
 # Separate files are set side by side in this order.
@@ -8,12 +9,27 @@ SENSORS = (
     r"gyr(o|oscope)?|angular|rotationrate",
     r"mag(n|netic|netometer)?",
 )
+SENSOR_NAMES = ("acc", "gyro", "mag")
+AXES = ("x", "y", "z", "w")
+_INITIALS = {"a": "acc", "[gw]": "gyro", "m": "mag"}
 SENSOR_WORD = re.compile("|".join(SENSORS), re.IGNORECASE)
 MODALITY_WORDS = {
     "skeleton": re.compile(r"skeletons?|poses?|keypoints|landmarks|joints", re.IGNORECASE),
     "inertial": re.compile(rf"inertial|imu|sensors?|{SENSOR_WORD.pattern}", re.IGNORECASE),
     "rgb": re.compile(r"rgb|colou?r|videos?", re.IGNORECASE),
 }
+
+# Applied in order to a name's words, these give each sensor and axis one spelling.
+_SPELLINGS = (
+    (r"\b(axis|axes|field|value)\b ?", ""),
+    (r"\b(rotation|rot|angular|ang|gyro) (rate|velocity|vel|speed|rotation)", "gyro"),
+    (r"\b(user|linear|lin|total|free)(?=acc)", r"\1 "),
+    (rf"\b({SENSOR_WORD.pattern}|gravity|quat)(?=[xyzw]\b)", r"\1 "),
+    *((rf"\b({pattern})\b", name) for pattern, name in zip(SENSORS, SENSOR_NAMES, strict=True)),
+    *((rf"(^{initial} ?|\b{initial})([xyz])(?=[ 0-9]*$)", rf"{name} \2") for initial, name in _INITIALS.items()),
+)
+_OTHER_MOTION = re.compile(r"gravity|quat(ernion)?|orientation|attitude|rotation|rot|euler")
+_VARIETY = re.compile(r"\b(?:(?:user|linear|total) )?(?:acc|gyro|mag)\b(?: uncalibrated)?")
 
 
 def words(name: str) -> list[str]:
@@ -22,10 +38,42 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+|[0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower())
 
 
+@functools.lru_cache(maxsize=4096)
+def channel_name(column: str) -> str:
+    """One spelling of a column's name, ending in its sensor and axis: "wristRotationRateX" gives "wrist gyro x"."""
+    found = dict.fromkeys(_respelled(column).split())
+    return " ".join(sorted(found, key=lambda word: (word in SENSOR_NAMES) + 2 * (word in AXES)))
+
+
+def _respelled(name: str) -> str:
+    text = " ".join(words(name))
+    for pattern, replacement in _SPELLINGS:
+        text = re.sub(pattern, replacement, text)
+    return text.strip()
+
+
+@functools.lru_cache(maxsize=4096)
+def is_motion(channel: str) -> bool:
+    """Whether a `channel_name` is of a sensor's axis, or of an orientation."""
+    found = channel.split()
+    has_axis = any(word in AXES or word.isdecimal() for word in found)
+    return (has_axis and names_a_sensor(channel)) or any(word in ("roll", "pitch", "yaw") for word in found)
+
+
+def names_a_sensor(channel: str) -> bool:
+    return any(word in SENSOR_NAMES or _OTHER_MOTION.fullmatch(word) for word in channel.split())
+
+
+def sensor_in_file_name(name: str) -> str:
+    """Such as "gyro" or "total acc", or "". Only the last that is named counts, as the others may be the clip's."""
+    if _OTHER_MOTION.fullmatch(name.lower()):
+        return name.lower()
+    if not re.search("acc|gyr|mag|ang|rot", name, re.IGNORECASE):  # most are not, and respelling takes time
+        return ""
+    return ["", *_VARIETY.findall(_respelled(name))][-1]
+
+
 def sensor_rank(name: str) -> int:
     """0 for an accelerometer, 1 for a gyroscope, 2 for a magnetometer and 3 for anything else."""
-    for word in reversed(words(name)):
-        for rank, pattern in enumerate(SENSORS):
-            if re.fullmatch(f"({pattern})[xyz]?", word):
-                return rank
-    return len(SENSORS)
+    named = [SENSOR_NAMES.index(word) for word in sensor_in_file_name(name).split() if word in SENSOR_NAMES]
+    return named[0] if named else len(SENSORS)

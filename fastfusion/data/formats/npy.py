@@ -64,7 +64,7 @@ def _sniff_modality(source: Source) -> str:
     return "inertial" if len(shape) == 2 and shape[1] < NARROWEST_SKELETON else "skeleton"
 
 
-def _read_inertial(source: Source) -> list[Signal]:
+def _read_inertial(source: Source, _hints: Hints) -> list[Signal]:
     return [Signal(str(source), _read_array(source))]
 
 

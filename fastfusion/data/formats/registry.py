@@ -29,12 +29,23 @@ FORMATS = (npy.FORMAT, tables.FORMAT, ntu_text.FORMAT, matlab.FORMAT, clip_json.
 @dataclass(frozen=True)
 class FileReader(Hints):
     inertial_rate: float = 50.0
+    only_sensors: bool = field(default=False, kw_only=True)
     formats: list[FileFormat] = field(default_factory=lambda: [*plugins.load_all(ENTRY_POINTS, FileFormat), *FORMATS])
 
     @classmethod
     def of(cls, given: ClipFormat | LoadOptions) -> "FileReader":
-        layout = given.layout if isinstance(given, ClipFormat) else given.resolved_layout()
-        return cls(layout, given.channels, given.inertial_rate)
+        if isinstance(given, ClipFormat):
+            layout, sensors, only_sensors = given.layout, given.sensors, given.layout is None
+        else:
+            layout, sensors, only_sensors = given.resolved_layout(), (), given.modalities == ("inertial",)
+        return cls(
+            layout,
+            given.channels,
+            given.inertial_rate,
+            sensors=sensors,
+            only_sensors=only_sensors,
+            **given.column_choices,
+        )
 
     @cached_property
     def suffixes(self) -> set[str]:
@@ -55,7 +66,9 @@ class FileReader(Hints):
 
     def inertial(self, sources: Sequence[Source]) -> Recording:
         in_order = sorted(sources, key=lambda source: sensor_rank(source.stem))
-        return combine([signal for source in in_order for signal in self._read("inertial", source)], self.inertial_rate)
+        if not (signals := [signal for source in in_order for signal in self._read("inertial", source, self)]):
+            raise InputError(f"{' and '.join(map(str, sources))}: no column is among data.sensor_columns")
+        return combine(signals, self.inertial_rate)
 
     def video(self, source: Source) -> Video:
         """A file that the user names as a video may have any suffix: the decoder goes by its contents."""
@@ -81,6 +94,13 @@ class FileReader(Hints):
             if (form := self._format(source)) and form.sniff_modality:
                 return form.sniff_modality(source)
         return None
+
+    def as_asked(self, source: Source, modality: str) -> str:
+        """Many unnamed columns may be taken for a skeleton's. The user knows better, if they ask for sensors alone."""
+        if self.only_sensors and modality == "skeleton":
+            with contextlib.suppress(InputError):
+                return modality if self.inertial([source]).sensors else "inertial"
+        return modality
 
     def _format(self, source: Source) -> FileFormat | None:
         suffix = source.suffix

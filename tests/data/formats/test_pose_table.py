@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 from fastfusion import data, layouts
+from fastfusion.data.formats.registry import FileReader
 from fastfusion.errors import InputError
 from tests.data.files import column_names, csv_text, person, write
 
@@ -14,6 +15,7 @@ BY_JOINT_NAME = pd.DataFrame(
     ROWS, columns=column_names(layouts.COCO17.joint_names, ("x", "y", "score"), "{joint}_{channel}")
 )
 MEDIAPIPE = person(0, 9, layouts.MEDIAPIPE33, "xyz").reshape(9, -1) / 640
+CLOUD = np.random.default_rng(0).normal(size=(5, 99))  # all channels alike, so that the values decide nothing
 FORMS = {
     "no header": PLAIN,
     "header": NAMED,
@@ -30,6 +32,8 @@ FORMS = {
     "decimal commas": NAMED.replace(",", ";").replace(".", ","),
     "decimal commas without a header": PLAIN.replace(",", ";").replace(".", ","),
     "title": "Session 4\n\n" + NAMED,
+    "title in two cells": "Recorded on, Monday\n" + NAMED,
+    "a label at the end": csv_text([[*row, 2] for row in ROWS]),
     "padded title": "Session 4" + "," * 50 + "\n" + PLAIN,
     "savetxt header": "# " + NAMED,
     "upper case": NAMED.upper(),
@@ -88,7 +92,7 @@ def test_a_rising_coordinate_is_not_mistaken_for_a_clock(tmp_path):
     [
         (NAMED[:-60], r"line 10 is \d+ wide, but line 1 has 51"),
         (NAMED + "Total,1\n", "line 11 is 2 wide"),
-        ("Recorded on, Monday\n" + NAMED, "title"),
+        ("Recorded on, Monday\n" + PLAIN, "title"),
         (NAMED + NAMED, "line 11, column x0: 'x0' is not a number"),
         ("oops" + PLAIN, "line 1, column 1: 'oops.*' is not a number"),
         (csv_text([["1,234"] * 34], delimiter=";"), "decimals or thousands"),
@@ -100,15 +104,9 @@ def test_a_rising_coordinate_is_not_mistaken_for_a_clock(tmp_path):
         (csv_text([[0, *row] for row in ROWS], ["frame", *NAMES]), "frame 0 has more than one row.*track_id"),
         (csv_text([[n * n * 10**7 + n, *row] for n, row in enumerate(ROWS)], ["frame", *NAMES]), "over the limit"),
         (csv_text([[n, *ROWS[0]] for n in (0, 1, 90_000)], ["frame", *NAMES]), "is one mistyped"),
-        (csv_text(np.c_[np.arange(9) / 30, MEDIAPIPE]), "25 joints of 4 channels or 33 joints of 3"),
-        (csv_text(np.c_[120 + np.arange(4), MEDIAPIPE[:4]]), "25 joints of 4 channels or 33 joints of 3"),
-        (csv_text(np.c_[MEDIAPIPE, np.full(9, 2)]), "could hold"),
-        (csv_text([[0, *MEDIAPIPE[0]]]), "25 joints of 4 channels or 33 joints of 3 channels.*data.layout"),
-        (csv_text([[*row, 2] for row in ROWS]), "52 columns of coordinates do not fit.*Name the columns"),
-        (
-            csv_text(person(), column_names([f"hip{'x' * n}" for n in range(17)], pattern="{joint}_{channel}")),
-            "data.layout",
-        ),
+        (csv_text(np.c_[np.arange(5) / 30, CLOUD]), "25 joints of 4 channels or 33 joints of 3.*data.layout"),
+        (csv_text(np.c_[np.full(5, 2), (100 * CLOUD).round()]), "25 joints of 4 channels or 33 joints of 3"),
+        (csv_text([[*row, row[0]] for row in ROWS]), "52 columns of coordinates do not fit.*Name the columns"),
         (
             csv_text([[0, n, *ROWS[0]] for n in range(65)], ["frame", "track_id", *NAMES]),
             "65 bodies are over the limit",
@@ -201,3 +199,126 @@ def test_joint_names_tell_openpose_from_the_kinect(tmp_path):
     assert [data.read_clips([path]).format.layout.name for path in (openpose, kinect)] == ["openpose25", "ntu25"]
     with pytest.raises(InputError, match="another layout than ntu25"):
         data.read_clips([kinect, kinect, openpose])
+
+
+def recording(tmp_path, text, **hints):
+    return FileReader(**hints).skeleton(data.Source(write(tmp_path / "a.csv", text)))
+
+
+@pytest.mark.parametrize("frames", [5, 7, 20])
+@pytest.mark.parametrize(
+    ("layout", "channels"), [(layouts.MEDIAPIPE33, "xyz"), (layouts.NTU25, "xy")], ids=["33", "25"]
+)
+@pytest.mark.parametrize("place", ["first", "last"])
+def test_an_unnamed_clock_that_jitters_is_no_coordinate(tmp_path, frames, layout, channels, place):
+    clip, times = person(0, frames, layout, channels), np.random.default_rng(0).uniform(0.025, 0.04, frames).cumsum()
+    parts = [times[:, None].round(4), clip.reshape(frames, -1)]
+    found = recording(tmp_path, csv_text(np.hstack(parts if place == "first" else parts[::-1])))
+    np.testing.assert_array_equal(found.values, clip[None])
+    np.testing.assert_allclose(found.times, times, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        np.c_[np.arange(9) / 30, MEDIAPIPE],
+        np.c_[120 + np.arange(4), MEDIAPIPE[:4]],
+        np.c_[MEDIAPIPE, np.full(9, 2)],
+        np.c_[0, MEDIAPIPE[:1]],
+    ],
+    ids=["time", "frame", "label", "one row"],
+)
+def test_one_more_column_does_not_make_another_layout(tmp_path, rows):
+    values = recording(tmp_path, csv_text(rows)).values
+    np.testing.assert_array_equal(values, MEDIAPIPE[: len(rows)].reshape(1, -1, 33, 3))
+
+
+def test_the_values_tell_how_many_channels_a_joint_has(tmp_path):
+    for clip in (person(layout=layouts.MEDIAPIPE33), person(0, 6, layouts.NTU25, "xyz")[:, 8:22]):  # 66 and 42 columns
+        np.testing.assert_array_equal(recording(tmp_path, csv_text(clip)).values, clip[None])
+    fifteen = person(channels="xyz")[:, 2:]
+    np.testing.assert_array_equal(recording(tmp_path, csv_text(fifteen), channels="xyz").values, fifteen[None])
+
+
+def test_missing_joints_at_the_edge_are_not_taken_for_labels(tmp_path):
+    clip = person(0, 9, layouts.OPENPOSE18) + np.float32(0.01)  # 18 × 2 = 17 × 2 + 2
+    clip[:, -1] = 0
+    np.testing.assert_array_equal(recording(tmp_path, csv_text(clip)).values, clip[None])
+
+
+def test_joint_columns_can_be_listed(tmp_path):
+    text = csv_text(np.c_[np.random.default_rng(0).normal(size=(9, 3)), ROWS])
+    np.testing.assert_array_equal(recording(tmp_path, text, joint_columns=("4-54",)).values, CLIP[None])
+
+
+def test_an_unnamed_frame_number_that_skips_and_repeats(tmp_path):
+    clip, numbers = (
+        person(0, 8, layouts.KINECT20, "xyz") / 640 + np.float32(0.1),
+        [100, 104, 106, 110, 112, 114, 118, 122],
+    )
+    rows = [[numbers[frame], *clip[frame].ravel()] for frame in (0, 0, 1, 2, 3, 4, 5, 5, 6, 7)]
+    found = recording(tmp_path, csv_text(rows, delimiter="  "))
+    assert np.array_equal(found.values, clip[None]) and found.frame_numbers.tolist() == numbers and found.times is None
+    assert data.load(tmp_path / "a.csv", cache=False).format.channels == "xyz"
+
+
+def test_a_row_for_each_joint_without_any_numbering(tmp_path):
+    clip = person(0, 4, layouts.KINECT20, "xyzc")
+    path = write(tmp_path / "a.txt", csv_text(clip.reshape(-1, 4), delimiter=" "))
+    assert data.modality_of(path) == "skeleton" and np.array_equal(data.read_skeleton(path), clip[None])
+    msr = write(tmp_path / "a01_s02_e03_skeleton3D.txt", path.read_text())
+    assert data.load(msr, cache=False).format.layout == layouts.MSR20
+    with pytest.raises(InputError, match="77 rows are not whole frames of 20 joints"):
+        data.read_skeleton(write(path, csv_text(clip.reshape(-1, 4)[:-3])))
+    swinging = np.sin(2 * np.pi * np.arange(200)[:, None] / 20 + np.arange(3))
+    assert data.modality_of(write(path, csv_text(swinging))) == "inertial"
+
+
+@pytest.mark.parametrize("with_frames", [False, True])
+def test_a_gap_in_the_clock_stays_a_gap(tmp_path, with_frames):
+    ticks = [0, 1, 2, 3, 10, 11, 12, 13, 14]
+    frame = pd.DataFrame(ROWS, columns=NAMES).assign(time_ms=[1000 * tick / 60 for tick in ticks])
+    found = recording(tmp_path, (frame.assign(frame=range(9)) if with_frames else frame).to_csv(index=False))
+    np.testing.assert_allclose(found.times, np.arange(15) / 60)
+    assert np.array_equal(found.values[0, ticks], CLIP) and np.isnan(found.values[0, 4:10]).all()
+
+
+def test_a_time_that_numbers_the_rows_is_no_clock(tmp_path):
+    assert recording(tmp_path, pd.DataFrame(ROWS, columns=NAMES).assign(time=range(9)).to_csv()).times is None
+
+
+def test_a_skeletons_clock_must_not_start_again(tmp_path):
+    frame = pd.DataFrame(ROWS * 6, columns=NAMES).assign(time=np.r_[0:27, 0.5:27] / 30)
+    with pytest.raises(InputError, match="line 29, column time: the clock jumps back"):
+        recording(tmp_path, frame.to_csv(index=False))
+
+
+def test_people_who_all_have_the_id_minus_one_are_matched_by_position(tmp_path):
+    people = [person(1, 12), person(2, 12) / 2 + np.array([600, 0])]
+    path = tracked(tmp_path, [(-1, 0, poses) for poses in people])
+    np.testing.assert_array_equal(data.read_skeleton(path), people)
+
+
+def test_a_layout_never_overrides_the_names(tmp_path):
+    def named(names):
+        values = person(layout=layouts.MEDIAPIPE33)[:, : len(names)]
+        return values, csv_text(values, column_names(names, pattern="{joint}_{channel}"))
+
+    all_names, coco = layouts.MEDIAPIPE33.joint_names, layouts.COCO17
+    subset = ("nose", *all_names[11:17], *all_names[23:])
+    with pytest.raises(InputError, match="left_shoulder stands where left_eye would"):
+        recording(tmp_path, named(subset)[1], layout=coco)
+    found = recording(tmp_path, named(subset)[1])
+    assert found.layout is None and found.joint_names == subset
+
+    values, text = named(all_names)
+    by_name = values[None, :, [all_names.index(name) for name in coco.joint_names]]
+    np.testing.assert_array_equal(recording(tmp_path, text, layout=coco).values, by_name)
+    values, text = named([name.replace("wrist", "hand") for name in coco.joint_names])
+    np.testing.assert_array_equal(recording(tmp_path, text, layout=coco).values, values[None])
+
+
+def test_orientations_and_sensors_beside_the_joints_are_no_joints(tmp_path):
+    extra = column_names(["head_orientation", "wrist_acc"], "xyz", "{joint}_{channel}")
+    path = write(tmp_path / "a.csv", BY_JOINT_NAME.assign(**dict.fromkeys(extra, 0.5)).to_csv(index=False))
+    assert data.modality_of(path) == "skeleton" and np.array_equal(data.read_skeleton(path), CLIP[None])

@@ -104,7 +104,7 @@ def test_empty_cells_are_interpolated(tmp_path):
         ([FRAME.assign(t=np.arange(20) % 10 / 10).to_csv()], "line 12, column t: the clock jumps back"),
         ([FRAME.assign(t=np.arange(20) // 10).to_csv()], "too coarse"),
         ([FRAME.assign(t=[None, *TIMES[1:]]).to_csv()], "line 2, column t: the value is missing"),
-        ([FRAME.assign(when=1.7e12).to_csv()], "is it a timestamp"),
+        ([FRAME.assign(gyro_z=1.7e12).to_csv()], "is it a timestamp"),
         ([FRAME.assign(gyro_z=None).to_csv()], "has no values"),
     ],
 )

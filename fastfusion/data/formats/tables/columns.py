@@ -1,98 +1,156 @@
-"""The columns that keep a table's books (frame, time, track, index), which are never features."""
+"""The columns that keep a table's books (frame, time, track, label...), which are never features."""
 
 import functools
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from fastfusion.data.core.options import ColumnChoices
 from fastfusion.data.formats.names import words
 from fastfusion.data.formats.tables.table import Table
+from fastfusion.data.formats.tables.trends import book_of, counts_up, is_steady, is_whole, rises
+from fastfusion.errors import InputError
 
+BY_FOLDER = "folder"  # as data.label_column: the folders give the classes, and no column does
+
+_NUMBERED = "(id|idx|index|number|num|no|nr|name|code|type)?"
 _ROLES = {
     "frame": r"frames?(id|idx|index|number|num|no|nr|count)?",
+    "note": r"accuracy|subframe|(delta|diff)time\w*|time(delta|diff|zone)\w*",
     "time": r"t|ts|date|datetime|epoch\w*|millis\w*|ms|nanos\w*|seconds?(elapsed)?|elapsed\w*"
-    r"|\w*time(stamps?)?(\w?s|sec\w*|milli\w*)?",
+    r"|\w*time(stamps?)?(\w?s|sec\w*|milli\w*|micro\w*|nano\w*|fine|since\w*)?",
     "track": r"(track|tracking|tracker|person|body|pose|object)(id|idx|index|number)?|id",
     "joint": r"(joint|landmark|keypoint)(id|idx|index|name)?",
     "index": r"|index|idx|row|sample|samples|no|unnamed[0-9]+",
+    "counter": r"\w*counter|(packet|sample|seq|sequence)(id|index|number|num|no|count)",
     "sensor": r"(sensor|device)(id|name|type)?|type",
-    "description": r"(label|class|action|activity|target|category|gesture|exercise|subject|user|participant|session"
-    r"|trial|file|video|image|clip)(id|name|path)?|accuracy",
+    "label": rf"(\w*label|class|action|activity|target|category|gesture|exercise|annotation){_NUMBERED}",
+    "subject": rf"(subject|subj|user|participant|performer|volunteer|patient){_NUMBERED}",
+    "recording": rf"(session|trial|recording|experiment|take|file|video|clip)(path|{_NUMBERED})",
+    "split": r"split|subset",
+    "image": r"image(id|name|path)?",
 }
-_UNITS = {
-    1.0: ("s", "sec", "secs", "second", "seconds"),
-    1e-3: ("ms", "msec", "millis", "milliseconds"),
-    1e-6: ("us", "µs", "μs", "micros", "microseconds"),
-    1e-9: ("ns", "nanos", "nanoseconds"),
-}
+_CLOCK_TIME = re.compile(r"\s*([0-9-]+[T ])?[0-9]{1,2}:[0-9]{2}:[0-9]{2}([.,Z+ -].*)?")
+_FASTEST_MILLISECONDS = 8
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The first column with each role, and the columns that have none."""
+    """
+    Attributes:
+        roles: the columns with each role. Those under "unnamed" hold words or runs of whole numbers, and those under
+            "note" are not used. A "clock" is one by its values only. So is a "count", whose small whole steps are a
+            camera's frames or a sensor's milliseconds.
+        features: the others.
+        size: the channels of each joint, where the features are coordinates that their names do not describe.
+    """
 
-    roles: dict[str, int]
+    roles: dict[str, list[int]]
     features: list[int]
+    size: int = 0
+
+    def first(self, role: str) -> int | None:
+        return next(iter(self.roles.get(role, ())), None)
+
+    def keeping(self, table: Table, features: list[int], size: int = 0) -> "Columns":
+        """With these features. Each other column that had no role gets the one that its values suggest."""
+        roles = {role: [column for column in found if column not in features] for role, found in self.roles.items()}
+        for column in sorted(set(self.features) - set(features)):
+            roles.setdefault(_role_by_values(table, column), []).append(column)
+        return Columns({role: found for role, found in roles.items() if found}, features, size)
+
+
+def is_named(table: Table, column: int) -> bool:
+    """pandas names columns by their numbers."""
+    return bool(table.header and table.header[column] and not table.header[column].isdecimal())
 
 
 @functools.lru_cache(maxsize=4096)
-def _role(name: str) -> str | None:
-    key = "".join(words(name)) if name != "?" else name
-    return next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, key)), None)
+def role_by_name(name: str) -> str | None:
+    found = words(name)
+    if found[-1:] in (["x"], ["y"]) and len(found[0]) > 3:  # as pandas writes for a column of two merged tables
+        role = role_by_name("_".join(found[:-1]))
+        return role if role in ("frame", "time", "label", "subject") else None
+    return next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, "".join(found))), None)
 
 
-def sort_columns(table: Table) -> Columns:
-    roles: dict[str, int] = {}
-    features = []
-    for column, name in enumerate(table.header or ["?"] * table.width):
-        role = _role(name)
-        if role == "index" and any(table.texts(column)):
-            # A column without a name may hold an index, but must not hide measurements.
-            values = table.numbers([column])[:, 0]
-            cause = "an index must be a whole number; give the column a name if it is something else"
-            table.refuse(values != np.round(values), column, cause)
-        if role is None:
-            if not (table.header and table.holds_words(column)):
-                features.append(column)
-        elif role not in roles or (role == "track" and words((table.header or [])[roles[role]]) == ["id"]):
-            roles[role] = column
-    return Columns(roles, features)
+def _role_by_values(table: Table, column: int) -> str:
+    try:
+        values = table.numbers([column])[:, 0]
+    except InputError:
+        return "note"
+    if not np.isfinite(values).all():
+        return "note"
+    book, steps = book_of(values), np.diff(values)
+    if book == "label":
+        return "note" if is_named(table, column) else "unnamed"
+    if book == "counter":
+        return "frame" if (steps >= 0).all() and not counts_up(values) else "note"
+    if is_whole(values) and rises(values) and (steps >= 0).all() and np.median(steps) < _FASTEST_MILLISECONDS:
+        return "count"
+    return "clock" if book == "clock" else "note"
 
 
-def seconds(table: Table, column: int) -> np.ndarray:
-    """A time column in seconds: ISO dates, clock times, or numbers.
-
-    A number's unit comes from the column's name. Failing that, it is the one of s, ms, µs and ns that puts the rate
-    between 1.3 and 1,300 Hz.
-    """
-    if ":" in table.rows[0, column]:
-        import pandas as pd
-
-        dated = [text if "-" in text[:5] else f"2000-01-01 {text}" for text in table.texts(column)]
-        moments = pd.to_datetime(dated, format="ISO8601", utc=True, errors="coerce")
-        table.refuse(moments.isna(), column, "{cell!r} is not a time such as 2024-01-31 14:05:09.250")
-        return moments.tz_localize(None).to_numpy("datetime64[us]").astype(np.int64) / 1e6
-    values = table.complete(column)
-    unit = _named_unit(table, column)
-    steps = np.diff(np.unique(values))
-    usual_step = float(np.median(steps)) if len(steps) else 0
-    return values * (unit or next((unit for unit in _UNITS if usual_step * unit < 0.75), 1e-9))
-
-
-def _named_unit(table: Table, column: int) -> float | None:
-    named = words(re.sub(r"[()\[\]]", " ", table.header[column])) if table.header else []
-    return next((unit for unit, names in _UNITS.items() if set(names) & set(named)), None)
-
-
-def numbers_the_rows(table: Table, column: int) -> bool:
-    """Whether a time column holds 0, 1, 2... in no stated unit, and so tells nothing about the rate."""
-    if _named_unit(table, column) or ":" in table.rows[0, column]:
-        return False
-    values = table.complete(column)
-    return len(values) > 1 and values[0] in (0, 1) and counts_up(values)
+def sort_columns(table: Table, choices: ColumnChoices) -> Columns:
+    """By the options, by the names, and by whether a column holds numbers at all."""
+    chosen = {}
+    for role in ("time", "label", "subject"):
+        # A file to be labelled need not have the label or the subject of the training files.
+        if (entry := getattr(choices, f"{role}_column")) not in (None, BY_FOLDER):
+            chosen |= dict.fromkeys(pick(table, f"{role}_column", [entry], required=role == "time")[:1], role)
+    roles, features = defaultdict(list), []
+    for column, cell in enumerate(table.rows[0]):
+        role_of_name = role_by_name(table.header[column]) if table.header else None
+        if column in chosen:
+            roles[chosen[column]].append(column)
+        elif role_of_name == "index":
+            roles[_index_role(table, column)].append(column)
+        elif role_of_name:
+            roles["note" if role_of_name in chosen.values() else role_of_name].append(column)
+        elif ":" in cell and _CLOCK_TIME.fullmatch(cell):
+            roles["clock"].append(column)
+        elif not cell[-1:].isdigit() or cell[0].isalpha():
+            is_text = table.holds_words(column)
+            (roles["note" if is_named(table, column) else "unnamed"] if is_text else features).append(column)
+        else:
+            features.append(column)
+    if "track" in roles:  # a bare "id" may only number the rows
+        roles["track"].sort(key=lambda column: words(table.name(column)) == ["id"])
+    return Columns(dict(roles), features)
 
 
-def counts_up(values: np.ndarray) -> bool:
-    """Whether a column without a name is an index: whole numbers in steps of one."""
-    return bool(values[0] == np.round(values[0]) and (np.diff(values) == 1).all())
+def _index_role(table: Table, column: int) -> str:
+    """A column without a name may hold an index or a label, but must not hide measurements."""
+    if not any(table.texts(column)):
+        return "note"
+    if table.holds_words(column):
+        return "unnamed" if is_steady(np.array(table.texts(column))) else "note"
+    values = table.numbers([column])[:, 0]
+    cause = "an index must be a whole number; give the column a name if it is something else"
+    table.refuse(values != np.round(values), column, cause)
+    return "unnamed" if len(values) > 1 and is_steady(values) and not is_named(table, column) else "note"
+
+
+def pick(
+    table: Table, option: str, entries: Iterable[str], aliases: Sequence[str] = (), *, required: bool = True
+) -> list[int]:
+    """The columns that an option lists: by name or alias, in which * stands for anything, or as 4 or 4-9 from 1."""
+    picked = []
+    for entry in entries:
+        if span := re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", entry.strip()):
+            first, last = int(span[1]), int(span[2] or span[1])
+            found = list(range(first - 1, last)) if first >= 1 and last <= table.width else []
+        else:
+            pattern = re.compile(".*".join(" ?".join(words(part)) for part in entry.split("*")).replace(".*", " ?.*"))
+            names = enumerate(table.header or ()), enumerate(aliases)
+            found = sorted(
+                {n for some in names for n, name in some if name and pattern.fullmatch(" ".join(words(name)))}
+            )
+        if required and not found:
+            held = f"the columns {', '.join(table.header)[:300]}" if table.header else f"{table.width} unnamed columns"
+            raise InputError(f"{table.origin}: data.{option} names {entry!r}, but the table has {held}")
+        picked += found
+    return list(dict.fromkeys(picked))

@@ -1,72 +1,150 @@
 """Inertial data in tables: which columns are channels, what they are called, and when each row was measured."""
 
+import functools
+import re
+from collections import Counter
+
 import numpy as np
 
-from fastfusion.data.formats.names import SENSORS, sensor_rank, words
+from fastfusion.data.formats.format import Hints
+from fastfusion.data.formats.names import (
+    AXES,
+    SENSOR_NAMES,
+    channel_name,
+    is_motion,
+    names_a_sensor,
+    sensor_in_file_name,
+    sensor_rank,
+)
 from fastfusion.data.formats.signals import Signal
-from fastfusion.data.formats.tables.columns import Columns, counts_up, numbers_the_rows, seconds, sort_columns
+from fastfusion.data.formats.tables.clock import LONGEST_STEP_BACK, RESTART, row_times, time_column
+from fastfusion.data.formats.tables.columns import Columns, is_named, pick, sort_columns
 from fastfusion.data.formats.tables.table import Table
+from fastfusion.data.formats.tables.trends import ENOUGH_ROWS, book_of, is_steady, is_whole, rises
+from fastfusion.data.formats.tables.units import QUANTITY, split_unit
 from fastfusion.errors import InputError
 
-_SENSOR_NAMES = ("acc", "gyro", "mag")
 _MOST_SENSORS = 8
-_LONGEST_STEP_BACK = 0.5  # seconds
-_INITIALS = {"a": 0, "g": 1, "w": 1, "m": 2}
+_GAUSS = {"g": "gauss", "mg": "mgauss"}
 
 
-def _channel_names(columns: list[str], file_name: str) -> tuple[str, ...]:
-    """Names such as "gyro z" where the columns and the file tell that much, else the columns' own words."""
-    standard = []
-    for column in columns:
-        found = words(column)
-        axis = next((word for word in reversed(found) if word in ("x", "y", "z")), "".join(found)[-1:])
-        initial = _INITIALS.get("".join(found)[:-1], len(SENSORS))
-        rank = min(sensor_rank(column), initial) if found != [axis] else sensor_rank(file_name)
-        if axis in ("x", "y", "z") and rank < len(SENSORS):
-            standard.append(f"{_SENSOR_NAMES[rank]} {axis}")
-    return tuple(standard if len(set(standard)) == len(columns) else (" ".join(words(column)) for column in columns))
+@functools.lru_cache(maxsize=4096)
+def _channel(column: str, sensor: str = "") -> tuple[str, str]:
+    """A channel's name and unit. A bare axis is of the sensor that the file or the unit names."""
+    bare, unit = split_unit(column)
+    name = channel_name(bare)
+    if name in AXES:
+        measured = QUANTITY[unit] if QUANTITY.get(unit) in SENSOR_NAMES else ""
+        name = channel_name(f"{sensor or measured} {name}")
+    return name, _GAUSS.get(unit, unit) if "mag" in name.split() else unit
 
 
-def read_signals(table: Table, file_name: str) -> list[Signal]:
-    """One signal, or one for each sensor if their rows are mixed and a column tells them apart."""
-    columns = sort_columns(table)
-    for column in range(table.width) if table.header else ():
-        if column == columns.roles.get("sensor") or (column not in columns.features and table.holds_words(column)):
+def sensor_columns(table: Table, hints: Hints, file_name: str) -> Columns:
+    """The channels are the columns that the user or the run names, or else those that are known to be channels."""
+    columns, sensor = sort_columns(table, hints), sensor_in_file_name(file_name)
+    names = [_channel(table.name(column), sensor)[0] * is_named(table, column) for column in range(table.width)]
+    if hints.sensor_columns:
+        # The file of one sensor need not hold the columns of the others.
+        return columns.keeping(table, pick(table, "sensor_columns", hints.sensor_columns, names, required=not sensor))
+    if any(names[column] for column in columns.features):
+        features = _named_channels(table, columns.features, names, set(map(channel_name, hints.sensors)))
+        columns = columns.keeping(table, features)
+    else:
+        columns = columns.keeping(table, _unnamed_channels(table, columns.features))
+    if not columns.features:
+        raise InputError(f"{table.origin}: has no columns of sensor values; data.sensor_columns can name them")
+    return columns
+
+
+def _named_channels(table: Table, candidates: list[int], names: list[str], of_run: set[str]) -> list[int]:
+    # An axis with its fellows is known too. A "y" alone may be the label.
+    stems = {column: names[column][:-1] for column in candidates if names[column].rpartition(" ")[2] in AXES}
+    vectors = {stem for stem, axes in Counter(stems.values()).items() if axes >= min(2, len(candidates))}
+    known = [column for column in candidates if is_motion(names[column]) or stems.get(column) in vectors]
+    known += [column for column, name in enumerate(names) if name in of_run and column not in known]
+    channels = list(known)
+    for column in (column for column in candidates if column not in known and not (known and of_run)):
+        values = table.numbers([column])[:, 0]
+        values = values[np.isfinite(values)]
+        if len(values) < ENOUGH_ROWS and not known:
+            channels.append(column)
+        elif book_of(values) or (known and (is_steady(values) or rises(values) or rises(-values))):
+            continue
+        elif names_a_sensor(names[column]) or not (known or is_steady(values)):
+            channels.append(column)
+        else:
+            raise _doubt(table, column, known or [other for other in candidates if other != column])
+    return sorted(channels) or candidates
+
+
+def _unnamed_channels(table: Table, candidates: list[int]) -> list[int]:
+    """Sensors come in triples, and counters, clocks and labels stand before or after them."""
+
+    def values(column: int) -> np.ndarray:
+        return table.numbers([column])[:, 0]
+
+    channels, books = list(candidates), []
+    for edge in (0, -1):
+        while channels and (book := book_of(values(channels[edge]))):
+            books.append(book)
+            channels.pop(edge)
+    if channels and len(channels) % 3 == 0:
+        # A label may stand among them too. An axis that is dead reads 0.
+        whole = [column for column in channels if table.number(0, column) % 1 == 0]
+        for column in whole if 2 * len(whole) < len(channels) and len(table.rows) >= ENOUGH_ROWS else ():
+            if table.number(0, column) and book_of(values(column)):
+                raise _doubt(table, column, [other for other in channels if other != column])
+        return channels
+    if not channels or len(table.rows) < ENOUGH_ROWS:
+        # So little tells only of a counter or a clock that spoils the triples.
+        channels = list(candidates)
+        while len(channels) > 3 and len(channels) % 3 and rises(values(channels[0])):
+            channels.pop(0)
+        return channels
+    fractions = not is_whole(table.numbers(channels))
+    suspects = [c for c in channels if is_steady(v := values(c)) or rises(v) or (fractions and is_whole(v))]
+    if "label" in books:
+        suspects += [c for c in candidates if c not in channels and book_of(values(c)) == "label"]
+    if suspects:
+        raise _doubt(table, suspects[0], [column for column in channels if column not in suspects])
+    return channels
+
+
+def _doubt(table: Table, column: int, likely: list[int]) -> InputError:
+    example = re.sub(r"(?<=.{150}),.*", ", ...", ", ".join(f'"{table.name(other)}"' for other in likely), count=1)
+    return InputError(
+        f"{table.origin}: is the column {table.name(column)} a sensor's channel? "
+        f"List the channels in data.sensor_columns, as in [{example}]"
+    )
+
+
+def read_signals(table: Table, columns: Columns, file_name: str) -> list[Signal]:
+    """One signal, or one for each sensor if their rows are mixed and a column tells them apart.
+
+    `columns` come from `sensor_columns`, perhaps of a table of which this is a part.
+    """
+    if not columns.features:
+        return []
+    for column in sorted(c for role in ("sensor", "note", "unnamed") for c in columns.roles.get(role, ())):
+        if column == columns.first("sensor") or table.holds_words(column):
             kinds = np.array(table.texts(column))
             takes_turns = 4 * (kinds[1:] != kinds[:-1]).sum() > len(kinds) and all(kinds)
-            if 1 < len(set(kinds)) <= _MOST_SENSORS and (takes_turns or column == columns.roles.get("sensor")):
+            if 1 < len(set(kinds)) <= _MOST_SENSORS and (takes_turns or column == columns.first("sensor")):
                 in_order = sorted(set(kinds.tolist()), key=lambda kind: (sensor_rank(kind), kind))
-                return [_read_signal(table.where(kinds == kind), columns, kind) for kind in in_order]
-    return [_read_signal(table, columns, file_name)]
+                return [
+                    _read_signal(table.where(kinds == kind), columns, sensor_in_file_name(kind) or kind)
+                    for kind in in_order
+                ]
+    return [_read_signal(table, columns, sensor_in_file_name(file_name))]
 
 
-def _read_signal(table: Table, columns: Columns, file_name: str) -> Signal:
-    features, time = columns.features, columns.roles.get("time")
-    header = table.header if table.header and not all(table.header[column].isdecimal() for column in features) else None
-    if header is None and time is None:
-        features, time = _without_counters(table, features)
-    if not features:
-        raise InputError(f"{table.origin}: has no columns of sensor values")
-    names = [header[column] for column in features] if header else ["x", "y", "z"] * (len(features) == 3)
-    times = None
-    if time is not None and not numbers_the_rows(table, time):
-        times = seconds(table, time)
-        table.refuse(
-            np.diff(times, prepend=times[0]) < -_LONGEST_STEP_BACK, time, "the clock jumps back; did it restart?"
-        )
-    return Signal(table.origin, table.numbers(features), times, table.has_empty_rows, _channel_names(names, file_name))
-
-
-def _without_counters(table: Table, columns: list[int]) -> tuple[list[int], int | None]:
-    """For columns without names: sensors come in triples, after an index or a time or both."""
-    time = None
-    while len(columns) > 3 and len(columns) % 3:
-        if ":" not in table.rows[0][columns[0]]:
-            values = table.numbers(columns[:1])[:, 0]
-            if counts_up(values):
-                columns = columns[1:]
-                continue
-            if (np.diff(values) < 0).mean() > 0.1 or values[-1] <= values[0]:
-                break
-        time, columns = columns[0], columns[1:]
-    return columns, time
+def _read_signal(table: Table, columns: Columns, sensor: str) -> Signal:
+    features = columns.features
+    if any(is_named(table, column) for column in features):
+        channels = [_channel(table.name(column), sensor) for column in features]
+    else:
+        channels = [_channel(axis, sensor) for axis in "xyz" if len(features) == 3]
+    if (times := row_times(table, columns)) is not None:
+        table.refuse(np.diff(times, prepend=times[0]) < -LONGEST_STEP_BACK, time_column(table, columns) or 0, RESTART)
+    names, units = tuple(name for name, _ in channels), tuple(unit for _, unit in channels)
+    return Signal(table.origin, table.numbers(features), times, table.has_empty_rows, names, units)

@@ -1,0 +1,152 @@
+"""One table with a label on every row: its columns of labels and subjects, its runs, and reading a run."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fastfusion.data.core.recording import RawClip
+from fastfusion.data.core.sources import Source
+from fastfusion.data.formats.registry import FileReader
+from fastfusion.data.formats.signals import combine
+from fastfusion.data.formats.tables import modality_of_table
+from fastfusion.data.formats.tables.clock import LONGEST_STEP_BACK, row_times
+from fastfusion.data.formats.tables.columns import Columns
+from fastfusion.data.formats.tables.pose_table import pose_columns, read_poses
+from fastfusion.data.formats.tables.sensor_table import read_signals, sensor_columns
+from fastfusion.data.formats.tables.table import Table
+from fastfusion.errors import InputError
+
+_PAUSE = 2.0  # seconds, after which one label goes on as another clip
+_NO_LABEL = ("", "nan", "n/a", "#n/a", "null")  # "none" may be a class
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A table whose columns were judged as a whole, so that all its runs are read alike."""
+
+    source: Source
+    table: Table
+    modality: str
+    columns: Columns
+
+
+class Run(NamedTuple):
+    """What the rows of a run have in common."""
+
+    label: str
+    subject: str
+    recording: str
+    side: str
+
+
+def open_sheet(source: Source, name: str, reader: FileReader, table: Table, *, alone: bool = True) -> Sheet:
+    """`alone` if no other file of the recording could hold the sensors that the user asks for."""
+    modality = reader.modality_by_name(source, name.rpartition(".")[0])
+    modality = modality or modality_of_table(table.where(slice(1000)))
+    if reader.only_sensors and not table.header and alone:
+        modality = "inertial"
+    columns = pose_columns(table, reader) if modality == "skeleton" else sensor_columns(table, reader, source.stem)
+    return Sheet(source, table, modality, columns)
+
+
+def names_in(table: Table, column: int | None) -> np.ndarray:
+    """A column's cells, in which 1 and 1.0 are the same, with "" for no value."""
+    texts = [""] * len(table.rows) if column is None else table.texts(column)
+    names = {text: re.sub(r"^(-?[0-9]+)\.0*$", r"\1", unicodedata.normalize("NFC", text)) for text in set(texts)}
+    names |= {text: "" for text in names if text.lower() in _NO_LABEL}
+    return np.array([names[text] for text in texts], object)
+
+
+def _changes(names: np.ndarray) -> np.ndarray:
+    return np.asarray(names[1:] != names[:-1])
+
+
+def label_and_subject(sheet: Sheet) -> tuple[int | None, int | None]:
+    """Their columns. Among unnamed ones, words are the labels and a number that changes less often is the subject."""
+    table, roles = sheet.table, sheet.columns.roles
+    labels = [column for column in roles.get("label", ()) if any(names_in(table, column))]
+    subject = sheet.columns.first("subject")
+    if subject is None and (track := sheet.columns.first("track")) is not None:
+        # People who follow one another are not the bodies of one scene.
+        people = names_in(table, track)
+        in_blocks = _changes(people).sum() < len(set(people)) < len(people) / 2
+        subject = track if in_blocks and table.name(track).lower().startswith("person") else None
+    if not labels:
+        labels = roles.get("unnamed", [])
+        worded = [column for column in labels if table.holds_words(column)]
+        if len(labels) == 2 and len(worded) == 1 and subject is None:
+            number = next(column for column in labels if column not in worded)
+            if _changes(names_in(table, number)).sum() <= _changes(names_in(table, worded[0])).sum():
+                labels, subject = worded, number
+        elif len(labels) > 1:
+            raise _doubt(table, labels)
+    # A class may be given twice, as a number and as a word.
+    each = [names_in(table, column) for column in labels]
+    if len(set(zip(*each, strict=True))) > min(map(len, map(set, each)), default=0):
+        raise _doubt(table, labels)
+    return max(labels, key=table.holds_words, default=None), subject
+
+
+def _doubt(table: Table, columns: list[int]) -> InputError:
+    return InputError(
+        f"{table.origin}: which of the columns {' and '.join(map(table.name, columns))} holds the labels? "
+        "Set data.label_column, and data.subject_column if another says who performs"
+    )
+
+
+def find_runs(sheet: Sheet, label: int, subject: int | None) -> list[tuple[Run, np.ndarray]]:
+    """Each run with its rows. It also ends where the clock pauses or starts again."""
+    table, columns = sheet.table, sheet.columns
+    sessions = [names_in(table, column) for column in columns.roles.get("recording", ())] or [names_in(table, None)]
+    recordings = functools.reduce(lambda first, second: first + "/" + second, sessions)
+    facts = [names_in(table, label), names_in(table, subject), recordings, names_in(table, columns.first("split"))]
+    times, frame = row_times(table, columns, of_poses=sheet.modality == "skeleton"), columns.first("frame")
+    frames = None if frame is None or "joint" in columns.roles else table.numbers([frame])[:, 0]
+
+    rows, tracks, moments = (
+        np.arange(len(table.rows)),
+        names_in(table, columns.first("track")),
+        frames if times is None else times,
+    )
+    ends = np.zeros(len(rows) - 1, bool)
+    if moments is not None and (~_changes(moments) & _changes(tracks) & _changes(facts[0])).any():
+        rows = np.argsort(tracks.astype(str), kind="stable")  # each body has labels of its own
+        ends |= _changes(tracks[rows])
+    for names in facts:
+        ends |= _changes(names[rows])
+    if frames is not None:
+        ends |= np.diff(frames[rows]) < 0
+    if times is not None and len(steps := np.diff(times[rows])):
+        ends |= (steps < -LONGEST_STEP_BACK) | (steps > max(_PAUSE, 10 * np.median(steps)))
+    if sheet.modality == "inertial" and 2 * ends.sum() > len(rows):
+        raise table.error(
+            1, label, "most runs of one label are a single row; are the rows shuffled, or are they windows?"
+        )
+    runs = [(Run(*(names[part[0]] for names in facts)), part) for part in np.split(rows, np.flatnonzero(ends) + 1)]
+    return [(run, part) for run, part in runs if run.label]
+
+
+def read_run(
+    reader: FileReader,
+    sheet_of: Callable[[str], Sheet],
+    parts: list[tuple[str, np.ndarray]],
+    modalities: Collection[str],
+) -> RawClip:
+    """`parts` are the run's rows in each of the recording's files."""
+    poses, signals = [], []
+    for name, rows in parts:
+        if (sheet := sheet_of(name)).modality not in modalities:
+            continue
+        table = sheet.table.part(rows)
+        if sheet.modality == "skeleton":
+            poses.append(read_poses(table, sheet.columns, reader))
+        else:
+            signals += read_signals(table, sheet.columns, sheet.source.stem)
+    if len(poses) > 1:
+        raise InputError(f"{poses[0].origin} and {poses[1].origin}: a clip can have only one skeleton file")
+    return RawClip(poses[0] if poses else None, combine(signals, reader.inertial_rate) if signals else None)

@@ -1,0 +1,54 @@
+"""What a column's values say of it. Measurements wander; counters, clocks and labels do not."""
+
+from typing import Literal
+
+import numpy as np
+
+Book = Literal["counter", "clock", "label"]
+
+ENOUGH_ROWS = 8  # fewer may rise or stand still by chance
+_MANY_ROWS = 30
+
+
+def is_whole(values: np.ndarray) -> bool:
+    return not (values % 1 > 0).any()
+
+
+def is_steady(values: np.ndarray) -> bool:
+    """Whether the values are constant, or constant in runs."""
+    return 3 * np.count_nonzero(values[1:] != values[:-1]) < len(values)
+
+
+def rises(values: np.ndarray) -> bool:
+    """A clock may repeat a value, and now and then restart."""
+    rising, falling = np.count_nonzero(values[1:] > values[:-1]), np.count_nonzero(values[1:] < values[:-1])
+    return 2 * rising >= len(values) and 10 * falling < len(values) - 1
+
+
+def counts_up(values: np.ndarray) -> bool:
+    """Whether the values are whole numbers in steps of one."""
+    return bool(values[0] == np.round(values[0]) and (np.diff(values) == 1).all())
+
+
+def curves(values: np.ndarray) -> bool:
+    """Whether the steps change gradually. A clock's are equal or jump about."""
+    steps = np.diff(values)
+    if len(steps) < 3 or np.ptp(steps) < 0.01 * abs(steps.mean()):
+        return False
+    steps -= steps.mean()
+    return bool(np.abs(np.diff(steps)).max() < 0.4 * np.ptp(steps) or steps[1:] @ steps[:-1] > 0.5 * steps @ steps)
+
+
+def book_of(column: np.ndarray) -> Book | None:
+    """The kind of bookkeeping that a column looks like, if any. Empty cells do not count."""
+    values = column[np.isfinite(column)].astype(np.float64)
+    if is_steady(values) or not len(values):
+        return "label" if is_whole(values) else None
+    if not rises(values):
+        return None
+    steps = np.diff(values)
+    usual_step = np.median(steps)
+    if usual_step == 1 and is_whole(values):
+        return "counter"
+    regular = (np.abs(steps - usual_step) < 0.6 * usual_step).mean() > 0.6
+    return "clock" if (regular or len(values) >= _MANY_ROWS) and not curves(values) else None
