@@ -1,6 +1,7 @@
 """Loads a recipe's data and decides which clips train, validate and test, and which a finished run is scored on."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -190,15 +191,17 @@ def select_clips(run: Run, data: str | Path | None, split: Split) -> Selection:
 
 
 def _unseen_test_clips(recipe: Recipe, dataset: Dataset, record: SplitRecord) -> tuple[np.ndarray, list[str]]:
-    asked, train = set(map(plain_number, recipe.data.test_subjects)), _NO_CLIPS
+    recognise = functools.partial(seen_clips, record.lineage, dataset, recipe.data.path)
+    asked = set(map(plain_number, recipe.data.test_subjects))
     of_those = [] if dataset.subjects is None else [plain_number(name) in asked for name in dataset.subjects.tolist()]
-    if any(of_those):
+    # In data that the run has seen nothing of, subjects of those names are other people.
+    if any(of_those) and np.any(seen := recognise(_NO_CLIPS)):
         clips, notes = np.flatnonzero(of_those), [record.rule]
     elif dataset.split_given:
-        train, clips, notes = dataset.splits["train"], dataset.splits["test"], [dataset.split_rule]
+        clips, notes, seen = dataset.splits["test"], [dataset.split_rule], recognise(dataset.splits["train"])
     else:
-        clips, notes = np.arange(len(dataset)), ["This data names no test split, so all its clips are scored."]
-    seen = seen_clips(record.lineage, dataset, recipe.data.path, train)
+        clips, seen = np.arange(len(dataset)), recognise(_NO_CLIPS)
+        notes = ["This data names no test split, so all its clips are scored."]
     for known, of in zip(seen, ("that", "from recordings that", "of subjects whom"), strict=True):
         if count := known[clips].sum():
             notes.append(f"Left out {count:,} clips {of} the run trained or validated on.")

@@ -73,6 +73,12 @@ def test_unrelated_data_with_the_same_names_is_scored_whole(run, tmp_path):
     assert len(selection.clips) == 16 and not any("Left out" in note for note in selection.notes)
 
 
+def test_a_runs_test_subjects_are_chosen_only_in_data_that_it_knows(tmp_path):
+    fit(tmp_path / "run", sessions(tmp_path / "a"), "data.test_subjects=3")
+    assert scored(tmp_path / "run", sessions(tmp_path / "b", decimals=4)) == [3, 3, 7, 7]
+    assert len(scored(tmp_path / "run", sessions(tmp_path / "c", seed=1))) == 16
+
+
 def test_new_recordings_of_known_subjects_are_left_out(run, tmp_path):
     # Recording 0 gives subject 0 away under any name. Recording 3 shows that the subjects are named as they were.
     renamed = sessions(tmp_path / "a", takes=(0, 8, 9), subject="wxyz".__getitem__)

@@ -8,6 +8,7 @@ import shutil
 import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import filelock
 import numpy as np
@@ -131,8 +132,11 @@ def _save(folder: Path, dataset: Dataset, state: str, dependencies: Stamps) -> N
     """The stores' values are in the folder already. Other arrays go into index.npz, and the rest into facts.json."""
     fields = dict(vars(dataset))
     stores = {name: store for name in _STORES if (store := fields.pop(name)) is not None}
-    arrays = {name: fields.pop(name) for name, value in vars(dataset).items() if isinstance(value, np.ndarray)}
+    arrays: dict[str, Any] = {
+        name: fields.pop(name) for name, value in vars(dataset).items() if isinstance(value, np.ndarray)
+    }
     arrays |= {name: np.stack([store.frames, store.bodies]) for name, store in stores.items()}
+    arrays |= dataset.splits
     fields |= {
         "format": dataset.format.to_dict(),
         "splits": list(dataset.splits),
@@ -140,7 +144,7 @@ def _save(folder: Path, dataset: Dataset, state: str, dependencies: Stamps) -> N
     }
     rows = {name: store.values.shape[1:] for name, store in stores.items()}
     facts = {"state": state, "dependencies": dependencies, "rows": rows, "fields": fields}
-    np.savez(folder / "index.npz", **arrays | dataset.splits)
+    np.savez(folder / "index.npz", **arrays)
     (folder / "facts.json").write_text(json.dumps(facts), encoding="utf-8")
     for path in folder.iterdir():
         with path.open("rb") as file:
