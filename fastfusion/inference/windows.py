@@ -46,7 +46,7 @@ class Timeline:
     A position counts that modality's usual frames from its first, so it is a frame's number unless there are gaps.
     """
 
-    tracks: Mapping[str, Recording | Video]
+    tracks: Mapping[str, Any]  # a Recording or a Video each
     main: str
     rate: float
     positions: np.ndarray
@@ -81,31 +81,36 @@ class Timeline:
 
     def cut(self, start: float, end: float) -> dict[str, Any]:
         """The modalities that were recorded for most of this time. A label would else claim more than was seen."""
-        parts = {modality: self._cut(modality, track, start, end) for modality, track in self.tracks.items()}
-        return {modality: part for modality, part in parts.items() if part is not None}
+        parts: dict[str, Any] = {}
+        first, last = np.searchsorted(self.positions, [start - _ROUNDING, end - _ROUNDING])
+        if (main := self.tracks.get(self.main)) and last > first:
+            part, steps = main.cut(first, last), np.diff(self.positions[first:last], append=end)
+            if np.where(steps > _LONGEST_FRAME, 1, steps) @ _seen(self.main, part.values) >= (end - start) / 2:
+                parts[self.main] = part
+                # The model aligns by relative time, so the others must leave out a gap at either end too.
+                start, end = self.positions[first], self.positions[last - 1] + 1
+        for modality, track in self.tracks.items():
+            if isinstance(track, Video):
+                parts[modality] = replace(track, start=start / self.length, end=end / self.length)
+            elif modality != self.main:
+                first, last, expected = self._rows(track, start, end)
+                part = replace(track.cut(first, last), times=None)
+                if last > first and _seen(modality, part.values).sum() >= max(expected, last - first) / 2:
+                    parts[modality] = part
+        return parts
 
-    def _cut(self, modality: str, track: Recording | Video, start: float, end: float) -> Recording | Video | None:
-        if isinstance(track, Video):
-            return replace(track, start=start / self.length, end=end / self.length)
-        if modality == self.main:
-            first, last = np.searchsorted(self.positions, [start - _ROUNDING, end - _ROUNDING])
-            steps = np.diff(self.positions[first:last], append=end)
-            shares = np.where(steps > _LONGEST_FRAME, 1, steps) / (end - start)
-        else:
-            first, last = self._rows(track, start, end)
-            shares = np.full(last - first, 1 / max(last - first, 1))
-        part = track.cut(first, last)
-        return part if last > first and shares @ _seen(modality, part.values) > 0.5 - 1e-9 else None
+    def _rows(self, sensor: Recording, start: float, end: float) -> tuple[int, int, float]:
+        """A sensor's first and last row in this time, and how many it should have.
 
-    def _rows(self, track: Recording, start: float, end: float) -> tuple[int, int]:
-        """By the clocks if both have one, and otherwise by the share of the recording's length."""
-        if self.clock is None or track.times is None:
-            first, last = start * track.frames / self.length, end * track.frames / self.length
-            return math.floor(first), min(math.ceil(last), track.frames)
-        one_clock = self.clock[0] <= track.times[-1] and track.times[0] <= self.clock[-1]
-        origin = self.clock[0] if one_clock else track.times[0]
-        first, last = np.searchsorted(track.times, origin + np.array([start, end]) / self.rate - 1e-6)
-        return first, last
+        They are found by the clocks if both have one, and otherwise by the share of the recording's length.
+        """
+        if self.clock is None or sensor.times is None:
+            first, last = start * sensor.frames / self.length, end * sensor.frames / self.length
+            return math.floor(first), min(math.ceil(last), sensor.frames), last - first
+        one_clock = self.clock[0] <= sensor.times[-1] and sensor.times[0] <= self.clock[-1]
+        bounds = (self.clock[0] if one_clock else sensor.times[0]) + np.array([start, end]) / self.rate
+        first, last = np.searchsorted(sensor.times, bounds - 1e-6)
+        return first, last, (end - start) / self.rate * (rate_of(sensor.times[:2]) or 0)  # its grid is even
 
 
 def at_rate(modality: str, recording: Recording, rate: float, training_rate: float) -> Recording:

@@ -6,7 +6,7 @@ from scipy.special import softmax
 
 from fastfusion import data, training
 from fastfusion.errors import InputError
-from tests.tiny_runs import skeleton_files
+from tests.tiny_runs import skeleton_files, train
 
 
 def test_predict_on_the_test_files_equals_evaluate(trained, clips):
@@ -69,3 +69,14 @@ def test_bfloat16_stays_close_to_float32(trained, clips):
     files = skeleton_files(clips)[::4]
     exact, rounded = (training.Predictor(trained, precision=p).probabilities(files) for p in ("float32", "bfloat16"))
     assert 0 < np.abs(exact - rounded).max() < 0.05
+
+
+def test_labels_that_look_like_numbers_stay_as_written(clips, tmp_path):
+    manifest = pd.read_csv(clips / "manifest.csv")[:8].drop(columns=["inertial", "split"])
+    files = [clips / file for file in manifest.skeleton]
+    manifest.assign(label=["001", "1.50"] * 4, skeleton=files, subject=list("aabbccdd")).to_csv(
+        tmp_path / "list.csv", index=False
+    )
+    train(tmp_path / "run", tmp_path / "list.csv", "epochs=1", "batch_size=2")
+    assert list(training.Predictor(tmp_path / "run").predict(files[0]).probabilities) == ["001", "1.50"]
+    assert {row["truth"] for row in training.evaluate(tmp_path / "run").predictions()} == {"001", "1.50"}

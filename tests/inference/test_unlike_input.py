@@ -21,6 +21,7 @@ random = np.random.default_rng(0)
 SKELETON_DAMAGE = {
     "z up": (lambda clip: clip[..., [0, 2, 1]], "another axis point up"),
     "y down": (lambda clip: clip * [1, -1, 1], "another axis point up"),
+    "depth reversed": (lambda clip: clip * [1, 1, -1], "axis reversed"),
     "joints reversed": (lambda clip: clip[:, ::-1], "another order"),
     "left for right": (lambda clip: clip[:, KINECT20.mirror_order], "left and right"),
     "noise": (lambda clip: random.normal(size=clip.shape), "noise"),

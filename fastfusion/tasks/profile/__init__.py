@@ -30,7 +30,7 @@ def learn_profile(dataset: Dataset, train: np.ndarray) -> dict[str, Any]:
         known = dataset.subjects is not None and len(set(dataset.subjects[clips])) > 1
         groups = np.unique(np.asarray(dataset.subjects)[clips] if known else clips, return_inverse=True)[1]
         profile[modality] = {
-            name: Spread.fit(np.array(values), groups, MEASURES[name].tolerance).to_dict()
+            name: Spread.fit(np.array(values), groups, MEASURES[name].tolerance, MEASURES[name].signed).to_dict()
             for name, values in rows.items()
         }
     return profile

@@ -16,11 +16,13 @@ class Measure(NamedTuple):
         tolerance: see `Spread.fit`. It is in the measure's unit, so 0.3 is about 30% for a logarithm.
         complaint: the reason for giving no label, from the offsets to the training clips' mean.
         side: 1 if only a high value is harmful, and -1 if only a low one.
+        signed: see `Spread`.
     """
 
     tolerance: float
     complaint: Callable[[np.ndarray], str]
     side: int = 0
+    signed: bool = False
 
 
 def of_skeleton(clip: np.ndarray, form: ClipFormat) -> dict[str, np.ndarray]:
@@ -45,6 +47,8 @@ def of_skeleton(clip: np.ndarray, form: ClipFormat) -> dict[str, np.ndarray]:
         trunk, left_arm, right_arm, left_leg, right_leg = parts
         measures["upright"] = _direction(2 * trunk - left_leg - right_leg)
         measures["sides"] = _direction(left_arm + left_leg - right_arm - right_leg)
+        if form.axes == 3:  # knees, elbows and feet tell a body's front, which a mirror puts behind
+            measures["depths"] = usual_pose @ _direction(np.cross(measures["upright"], measures["sides"]))
     else:
         measures["posture"] = np.concatenate([*parts, usual_pose[list(layout.centre)].mean(0)])
     return measures if form.rescale else measures | {"size": np.log([size])}
@@ -108,6 +112,7 @@ MEASURES = {
     "bones": Measure(0.25, lambda _: "the body's proportions are unlike training's; are the joints in another order?"),
     "upright": Measure(0.2, lambda _: "the body does not stand as in training; does another axis point up?"),
     "sides": Measure(0.3, lambda _: "the body faces another way than in training; are left and right swapped?"),
+    "depths": Measure(0.02, lambda _: "the body's front is at its back; is an axis reversed?", signed=True),
     "posture": Measure(0.3, lambda _: "the joints lie in other directions than in training; are the axes the same?"),
     "motion": Measure(0.3, lambda _: "the body moves far less than in the training clips", side=-1),
     "size": Measure(0.1, lambda offsets: f"the body is {_times(offsets[0], 'larger', 'smaller')} than in training"),
