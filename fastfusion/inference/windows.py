@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastfusion.data import Recording, Signal, Video
-from fastfusion.data.cleaning.timing import rate_of
+from fastfusion.data.cleaning.timing import clock_of
 from fastfusion.data.core.limits import MAX_FRAMES
 from fastfusion.data.datasets.spans import clock_zero
 from fastfusion.data.formats.signals import combine
@@ -56,12 +56,12 @@ class Timeline:
     def of(tracks: Mapping[str, Any], main: str, fps: float) -> "Timeline":
         """`fps` is the rate of a recording that has no clock."""
         recording = tracks[main]
-        if not (rate := rate_of(recording.times)):
+        if not (clock := clock_of(recording)):
             return Timeline(tracks, main, fps, np.arange(recording.frames), None)
-        positions = (recording.times - recording.times[0]) * rate
-        if (np.diff(positions) < 0).any() or positions[-1] > MAX_FRAMES:
-            raise InputError(f"{recording.origin}: its time runs backwards or leaps; is there a stale timestamp?")
-        return Timeline(tracks, main, rate, positions, recording.times)
+        positions = (clock.times - clock.times[0]) * clock.rate
+        if positions[-1] > MAX_FRAMES:
+            raise InputError(f"{recording.origin}: its time spans over {MAX_FRAMES:,} frames; is a timestamp stale?")
+        return Timeline(tracks, main, clock.rate, positions, clock.times)
 
     @property
     def length(self) -> float:
@@ -104,13 +104,13 @@ class Timeline:
 
         They are found by the clocks if both have one, and otherwise by the share of the recording's length.
         """
-        if self.clock is None or sensor.times is None:
+        if self.clock is None or sensor.times is None or sensor.frames < 2:
             first, last = start * sensor.frames / self.length, end * sensor.frames / self.length
             return math.floor(first), min(math.ceil(last), sensor.frames), last - first
         one_clock = self.clock[0] <= sensor.times[-1] and sensor.times[0] <= self.clock[-1]
         bounds = (self.clock[0] if one_clock else sensor.times[0]) + np.array([start, end]) / self.rate
         first, last = np.searchsorted(sensor.times, bounds - 1e-6)
-        return first, last, (end - start) / self.rate * (rate_of(sensor.times[:2]) or 0)  # its grid is even
+        return first, last, (bounds[1] - bounds[0]) * (sensor.frames - 1) / (sensor.times[-1] - sensor.times[0])
 
 
 def at_rate(modality: str, recording: Recording, rate: float, training_rate: float) -> Recording:

@@ -108,8 +108,18 @@ def test_a_clip_with_a_clock_is_brought_to_the_runs_rate(both, poses, tmp_path):
     gapped = data.read_clips([save(tmp_path / "a.csv", np.delete(times[::2], range(20, 26)), poses)], form)
     np.testing.assert_allclose(gapped.skeleton[0][0, 26:], poses[26:60], atol=2e-3)
     assert gapped.anomalies == {"empty_frames": 6}
-    with pytest.raises(InputError, match="stale timestamp"):
-        data.read_clips([save(tmp_path / "a.csv", np.append(times, 900), poses)], form)
+    uneven = np.append(0, np.cumsum(np.tile([1, 1, 1, 2, 2], 8))) / 30
+    np.testing.assert_allclose(
+        data.read_clips([save(tmp_path / "a.csv", uneven, poses)], form).skeleton[0][0, ::7], poses[:57:7], atol=2e-3
+    )
+
+
+def test_a_clock_in_whole_seconds_loses_no_frames(both, poses):
+    def timed(frames):
+        return data.Recording("a", np.tile(poses, (2, 1, 1))[None, :frames], times=np.arange(frames) // 30 + 5.0)
+
+    assert data.read_clips([timed(60), timed(360)], both.tasks[0].format).skeleton.frames.tolist() == [60, 360]
+    assert bounds(SlidingWindow(both, window="6s", stride="6s", fps=10).scan(timed(360))) == [(5, 11), (11, 17)]
 
 
 def test_fps_does_not_change_a_timed_files_times(sensor, signal, tmp_path):

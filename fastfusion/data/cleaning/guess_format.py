@@ -11,7 +11,7 @@ import numpy as np
 from fastfusion.data.cleaning.actors import Body, find_bodies, points_down
 from fastfusion.data.cleaning.find_layout import check_layout, choose_layout
 from fastfusion.data.cleaning.skeleton import in_order_of
-from fastfusion.data.cleaning.timing import rate_of
+from fastfusion.data.cleaning.timing import clock_of
 from fastfusion.data.core.catalogue import Catalogue
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.limits import MAX_PERSONS
@@ -44,7 +44,7 @@ def settle_format(
     if catalogue.format is None:
         if skeletons := list(_sample(catalogue, "skeleton", modalities)):
             found = _skeleton_format(origin, skeletons, layout, catalogue.persons, options)
-            rates = [rate for skeleton in skeletons if (rate := rate_of(skeleton.times))]
+            rates = [clock.rate for clock in map(clock_of, skeletons) if clock]
             if 2 * len(rates) > len(skeletons):
                 found = dataclasses.replace(found, frame_rate=statistics.median_high(rates))
         if signals := list(_sample(catalogue, "inertial", modalities)):
