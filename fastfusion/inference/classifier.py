@@ -38,6 +38,8 @@ class Classifier:
 
     def batches(self, feed: Feed, indices: np.ndarray) -> Iterator[Inputs]:
         size = self.task.recipe.batch_size
+        if prepare := getattr(feed, "prepare", None):
+            prepare(indices)
         for start in range(0, len(indices), size):
             yield feed.assemble(to_device(feed.fetch(indices[start : start + size], Draw()), self.device))
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastfusion.data.core.sources import Video, code_hash
 from fastfusion.data.formats.video import opencv, read_video
+from fastfusion.data.loading.progress import tracked
 from fastfusion.data.sampling.frame_cache import BoundedCache
 from fastfusion.data.sampling.settings import VideoSampling
 from fastfusion.errors import InputError
@@ -34,15 +35,16 @@ class VideoSampler:
     def find_damaged(self) -> dict[int, str]:
         """Decodes every video that is not cached yet. Returns the cause of each failure, by clip."""
 
-        def failure(video: Video | None) -> str | None:
+        def failure(video: Video) -> str | None:
             try:
-                if video is not None:
-                    self._pack(video)
+                self._pack(video)
             except InputError as error:
                 return str(error)
             return None
 
-        return {clip: cause for clip, cause in enumerate(self._threads.map(failure, self.videos)) if cause}
+        videos = {clip: video for clip, video in enumerate(self.videos) if video}
+        causes = tracked(self._threads.map(failure, videos.values()), len(videos), "Decoding videos")
+        return {clip: cause for clip, cause in zip(videos, causes, strict=True) if cause}
 
     def frames(self, clips: Sequence[int | None], times: np.ndarray, *, pinned: bool = False) -> Tensor:
         """uint8 RGB [B,steps,side,side,3] at the relative `times` [B,steps]. A clip of None is zero padding."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fastfusion.backend import use_backend
 from fastfusion.data import Clips
+from fastfusion.data.loading.progress import tracked
 from fastfusion.data.sampling.frame_cache import BoundedCache
 from fastfusion.data.sampling.multimodal import MultimodalSampler
 from fastfusion.data.sampling.video import identify
@@ -39,6 +40,12 @@ class FrozenFeatures:
     cache: BoundedCache
     about: str
     _known: dict[int, bytes] = field(default_factory=dict)
+
+    def prepare(self, indices: np.ndarray) -> None:
+        present = self.sampler.present[indices, self.sampler.modalities.index(self.modality)]
+        lacking = sorted(set(indices[present].tolist()) - self._known.keys())
+        for clip in tracked(lacking, len(lacking), f"Computing {self.modality} features"):
+            self._known[clip] = self._stored(clip)
 
     def batch(self, indices: np.ndarray, present: np.ndarray) -> Tensor:
         features = np.zeros(
@@ -82,6 +89,11 @@ class MultimodalFeed:
 
     def __init__(self, sampler: MultimodalSampler, frozen: Mapping[str, FrozenFeatures], *, training: bool) -> None:
         self.sampler, self.frozen, self.training = sampler, frozen, training
+
+    def prepare(self, clips: np.ndarray) -> None:
+        """Computes these clips' frozen features now, under a progress bar, and not unseen within their batches."""
+        for features in self.frozen.values():
+            features.prepare(clips)
 
     def fetch(self, clips: np.ndarray, draw: Draw) -> Inputs:
         fetched = self.sampler.fetch(clips, draw if self.training else None, skip=self.frozen)

@@ -149,7 +149,10 @@ class UCFFormerTask(Task, Probes):
             for modality in self.modalities
             if modality in model.frozen
         }
-        return MultimodalFeed(sampler, frozen, training=training)
+        feed = MultimodalFeed(sampler, frozen, training=training)
+        if training and isinstance(clips, Dataset):
+            feed.prepare(np.concatenate([own for side, own in clips.splits.items() if side != "test"]))
+        return feed
 
     def logits(self, model: nn.Module, inputs: Inputs) -> Tensor:
         if any(self._revealing):
