@@ -22,6 +22,7 @@ from fastfusion.data.core.options import MODALITIES, LoadOptions
 from fastfusion.data.core.recording import NoBodyError, RawClip, Recording
 from fastfusion.data.core.sources import Video
 from fastfusion.data.core.store import StoreWriter
+from fastfusion.data.formats.durations import check_durations
 from fastfusion.data.landmarks import MARK, outline_of
 from fastfusion.data.loading import notes as wording
 from fastfusion.data.loading.dataset import Clips, Dataset
@@ -61,6 +62,7 @@ class ClipsBuilder:
 
     def clean(self, raw: RawClip) -> _Cleaned:
         """Safe to call from several threads."""
+        check_durations(raw)
         anomalies: Counter[str] = Counter()
         skeleton = clean(raw.skeleton, skeleton_steps(self.format), anomalies) if raw.skeleton else None
         inertial = clean(raw.inertial, inertial_steps(self.format), anomalies) if raw.inertial else None
