@@ -5,10 +5,10 @@ import numpy as np
 from fastfusion.data.formats.video import opencv
 
 
-def write_video(path, frames):
-    """`frames` is uint8 RGB [T,H,W,3]. The format is the one that UTD-MHAD ships in."""
+def write_video(path, frames, codec="MJPG"):
+    """`frames` is uint8 RGB [T,H,W,3]. The default codec is the one that UTD-MHAD ships in."""
     cv2 = opencv()
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 15, frames.shape[2:0:-1])
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*codec), 15, frames.shape[2:0:-1])
     for frame in frames:
         writer.write(np.ascontiguousarray(frame[..., ::-1]))
     writer.release()

@@ -20,7 +20,7 @@ NamedClips = list[tuple[str, Any]]
 
 def predict(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
-    files: Annotated[list[str] | None, typer.Argument(help="Raw files, a clip each.")] = None,
+    files: Annotated[list[str] | None, typer.Argument(help="Raw files or folders of frames, a clip each.")] = None,
     parts: Annotated[
         list[str] | None,
         typer.Option("--clip", metavar="MODALITY=FILE", help="A file of one clip with several. Repeatable."),
@@ -43,8 +43,6 @@ def predict(
 ) -> None:
     """Label raw clips, or find the actions in long recordings."""
     clips: NamedClips = [(file, Path(file)) for file in files or []]
-    if folder := next((file for file in files or [] if Path(file).is_dir()), None):
-        raise InputError(f"{folder}: is a folder; name its files, or score labelled clips with `evaluate --data`")
     if parts:
         clips.append((parts[0].partition("=")[2], _one_clip(parts)))
     if not clips:

@@ -46,6 +46,7 @@ class LoadOptions(ColumnChoices, Settings):
     inertial_rate: Annotated[float, between(1, 10_000)] = 50.0
     frame_rate: Annotated[float, between(0.1, 10_000)] | None = None
     modalities: Annotated[tuple[Modality, ...], NOT_EMPTY] | None = None
+    frame_files: bool | None = None
     complete_only: bool = False
     skip_damaged: bool = False
     cache: bool = True

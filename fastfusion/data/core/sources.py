@@ -5,9 +5,11 @@ import functools
 import hashlib
 import io
 import os
+import stat
 import tarfile
 import tempfile
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +20,7 @@ from fastfusion.errors import InputError
 from fastfusion.files import blaming
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
+_HEAD_BYTES = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +79,25 @@ class Source:
             check_size(self, size := self.size())
             return file.read(min(size, most))
 
+    def head(self) -> bytes:
+        """The first bytes, to tell a format by. A file that cannot be read has none, and is blamed later."""
+        with contextlib.suppress(InputError):
+            return self.read_bytes(_HEAD_BYTES)
+        return b""
+
+    def beside(self, name: str) -> "Source":
+        if self.member is None:
+            return Source(self.path.with_name(name))
+        return Source(self.path, self.member.removesuffix(self.name) + name)
+
+    def contents(self) -> list["Source"] | None:
+        """The files in a folder and its subfolders, or in an archive. None if this is neither."""
+        if self.member is not None:
+            return _folders(self.path, stamp(self.path)).get(self.member)
+        if os.path.isdir(self.path):  # noqa: PTH112 - a name that is too long is blamed when it is opened
+            return [*map(Source, _files_near(self.path))]
+        return members([self.path]) if is_archive(self.name) else None
+
     @contextlib.contextmanager
     def as_file(self) -> Iterator[Path]:
         """A path on disk, for libraries that take nothing else."""
@@ -102,6 +124,8 @@ def stamp(path: str | Path) -> str:
         status = os.stat(path)  # noqa: PTH116 - making a Path for each of NTU's files takes as long again
     except (OSError, ValueError):
         return "absent"
+    if stat.S_ISDIR(status.st_mode):  # a clip with a file for each frame
+        return hashlib.sha256(ascii([(file, stamp(file)) for file in _files_near(Path(path))]).encode()).hexdigest()
     # The change time catches a file that was replaced with its size and modification time kept.
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
@@ -144,6 +168,12 @@ def files_under(path: Path, skip: Path | None = None) -> list[str]:
     return sorted(files)
 
 
+def _files_near(folder: Path) -> list[Path]:
+    """No deeper than one subfolder, so that a mistyped path does not start a search of the whole disk."""
+    paths = [path for pattern in ("[!.]*", "[!.]*/[!.]*") for path in folder.glob(pattern)]
+    return sorted(filter(os.path.isfile, paths))
+
+
 def members(paths: Iterable[Path]) -> list[Source]:
     """The files in archives, sorted, without clutter."""
     sources = []
@@ -153,6 +183,17 @@ def members(paths: Iterable[Path]) -> list[Source]:
             if not name.endswith("/") and not any(map(is_clutter, name.split("/"))):
                 sources.append(Source(path, name))
     return sources
+
+
+@functools.lru_cache(maxsize=64)
+def _folders(path: Path, _stamp: str) -> dict[str, list[Source]]:
+    """The files in and below each folder of an archive."""
+    folders = defaultdict(list)
+    for source in members([path]):
+        folder = source.member or ""
+        while folder := folder.rpartition("/")[0]:
+            folders[folder].append(source)
+    return dict(folders)
 
 
 def _archive(path: Path) -> zipfile.ZipFile | dict[str, bytes]:
@@ -175,4 +216,6 @@ def _open_archive(path: Path, _stamp: str, _process: int) -> zipfile.ZipFile | d
         return contents
 
 
-close_archives = _open_archive.cache_clear
+def close_archives() -> None:
+    _open_archive.cache_clear()
+    _folders.cache_clear()

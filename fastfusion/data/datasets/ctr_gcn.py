@@ -21,14 +21,17 @@ _FRAME_SHAPE = (2, 25, 3)
 _PROTOCOLS = {"xsub": "cs|csub|xsub", "xview": "cv|cview|xview", "xset": "cset|xset"}
 
 
-def _labels(source: Source) -> np.ndarray:
+def has_ntu_rows(source: Source) -> bool:
+    """Whether an array's frames are as wide as CTR-GCN's. Other .npz files use the same names."""
     with source.open() as file:
-        labels = npy.read_values(source, file, npy.read_header(source, file))
-    if labels.ndim == 1 and labels.dtype.kind in "iu" and (labels >= 0).all():
-        return labels
-    if labels.ndim == 2 and labels.shape[1] and ((labels == 1).sum(1) == 1).all() and ((labels != 0).sum(1) == 1).all():
-        return labels.argmax(1)
-    raise InputError(f"{source}: labels must be one-hot rows, or class numbers")
+        return npy.read_header(source, file).shape[2:] == (150,)
+
+
+def _labels(source: Source) -> np.ndarray:
+    labels = npy.read_labels(source)
+    if labels.dtype.kind != "i" or (labels < 0).any():
+        raise InputError(f"{source}: labels must be one-hot rows, or class numbers")
+    return labels
 
 
 def _read(name: str, file: IO[bytes], clip: npy.Header, offset: int, _modalities: Collection[str]) -> RawClip:

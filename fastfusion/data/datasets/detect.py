@@ -2,8 +2,20 @@
 
 from fastfusion import plugins
 from fastfusion.data.core.catalogue import Catalogue
-from fastfusion.data.datasets import ctr_gcn, folders, labelled_rows, manifest, ntu, nw_ucla, pyskl, utd_mhad
+from fastfusion.data.datasets import (
+    ctr_gcn,
+    folders,
+    frame_folders,
+    labelled_rows,
+    manifest,
+    ntu,
+    nw_ucla,
+    pyskl,
+    utd_mhad,
+)
 from fastfusion.data.datasets.kind import DatasetKind, Place
+from fastfusion.data.datasets.stacks import arrays, uea
+from fastfusion.data.formats.registry import CONVERSIONS
 from fastfusion.errors import InputError
 
 ENTRY_POINTS = "fastfusion.datasets"
@@ -12,8 +24,10 @@ ENTRY_POINTS = "fastfusion.datasets"
 KINDS = (
     (manifest.KIND,),
     (utd_mhad.KIND, nw_ucla.KIND, ntu.KIND),
+    (arrays.KIND, uea.KIND),
     (ctr_gcn.KIND, pyskl.KIND),
     (manifest.IN_ARCHIVE,),
+    (frame_folders.KIND,),
     (labelled_rows.KIND,),
     (folders.KIND, folders.LONE_CLIP),
 )
@@ -28,5 +42,8 @@ def list_clips(place: Place) -> Catalogue:
         found = {kind: finding for kind in row if (finding := kind.find(place))}
         if chosen := place.only("datasets", list(found)):
             return chosen.catalogue(place, found[chosen])
+    for source in [place.file] if place.file else place.tree.values():
+        if advice := CONVERSIONS.get(source.suffix):
+            raise InputError(f"{source}: {advice}")
     *others, last = dict.fromkeys(kind.name for kind in place.kinds)
     raise InputError(f"{place.path}: no dataset is recognised here; expected {', '.join(others)} or {last}")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastfusion.data.core.catalogue import Catalogue
+from fastfusion.data.core.options import LoadOptions
 from fastfusion.data.core.sources import Source, is_archive, members
 from fastfusion.data.formats.registry import FileReader
 from fastfusion.errors import InputError
@@ -42,6 +43,8 @@ class Place:
         split: the name of the split that the user asked for, if any.
         kinds: every kind that is known.
         open_files: closed when every clip has been read.
+        options: all that the user has said.
+        clip_files: replaces `tree`, where per-frame files have been joined into clips.
     """
 
     path: Path
@@ -50,6 +53,8 @@ class Place:
     reader: FileReader
     kinds: list[DatasetKind]
     open_files: contextlib.ExitStack
+    options: LoadOptions
+    clip_files: dict[str, Source] | None = None
 
     @cached_property
     def file(self) -> Source | None:
@@ -85,6 +90,8 @@ class Place:
     @cached_property
     def tree(self) -> dict[str, Source]:
         """A user's own files: the loose ones, or those in the only archive."""
+        if self.clip_files is not None:
+            return self.clip_files
         if self.is_unpacked or not self.archived:
             return self.loose
         if sum(map(is_archive, self.files)) > 1:

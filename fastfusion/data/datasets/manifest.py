@@ -217,7 +217,7 @@ def _catalogue(place: Place, source: Source) -> Catalogue:
 
 def _against_folders(place: Place, source: Source, entries: list[Entry], listed: set[Path]) -> str:
     """A note on a manifest that was found in a folder. It may be a table of predictions instead, which is refused."""
-    unlisted = len({clip.path for clip in place.clips_in_folders} - listed)
+    unlisted = sum(listed.isdisjoint((clip.path, *clip.path.parents)) for clip in place.clips_in_folders)
     labels_are_folders = {entry.label for entry in entries} <= {clip.folder_name for clip in place.clips_in_folders}
     disagrees = unlisted or any(entry.label not in entry.name.split("/") for entry in entries)
     if source.stem.lower() != "manifest" and labels_are_folders and disagrees:

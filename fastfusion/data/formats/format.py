@@ -1,6 +1,6 @@
 """What a file format provides. registry.py holds the table of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fastfusion.data.core.options import ColumnChoices
@@ -27,6 +27,8 @@ class FileFormat:
         suffixes: in lower case, with the dot.
         sniff_modality: for a format with several readers, which one a file is for. It should read little of the file.
         recognises: for a format that shares a suffix with a later one, whether a file is its own.
+        read_frames: for a format with a file for each frame, one clip from its name and its files by frame number.
+        holds_frame: whether a file is such a frame. None if it could also be a whole clip.
     """
 
     suffixes: tuple[str, ...]
@@ -35,3 +37,5 @@ class FileFormat:
     read_rgb: Callable[[Source], Video] | None = None
     sniff_modality: Callable[[Source], str] | None = None
     recognises: Callable[[Source], bool] = lambda _source: True
+    read_frames: Callable[[str, Mapping[int, Source], Hints], Recording] | None = None
+    holds_frame: Callable[[Source], bool | None] = lambda _source: False

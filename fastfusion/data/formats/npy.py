@@ -1,19 +1,18 @@
 """NumPy's .npy format, read without trusting its header."""
 
+import dataclasses
 import io
 import math
 import tokenize
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import IO
 
 import numpy as np
 
 from fastfusion.data.core.limits import check_size
-from fastfusion.data.core.recording import Recording, user_array
 from fastfusion.data.core.sources import Source
-from fastfusion.data.formats.format import FileFormat, Hints
-from fastfusion.data.formats.signals import Signal
-from fastfusion.data.formats.tables.flat_rows import NARROWEST_SKELETON, unflatten
 from fastfusion.errors import InputError
 from fastfusion.files import blaming
 
@@ -29,12 +28,12 @@ class Header:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_header(origin: object, file: IO[bytes]) -> Header:
+def read_header(origin: object, file: IO[bytes], kinds: str = "fiub") -> Header:
     with blaming(origin, ValueError, TypeError, SyntaxError, tokenize.TokenError, what="not a readable .npy array"):
         major, _ = np.lib.format.read_magic(file)
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
         header = Header(*read(file))
-    if header.dtype.kind not in "fiub" or min(header.shape, default=0) < 0:
+    if header.dtype.kind not in kinds or min(header.shape, default=0) < 0:
         raise InputError(f"{origin}: holds {header.dtype} {list(header.shape)}, not an array of real numbers")
     return header
 
@@ -48,24 +47,51 @@ def read_values(origin: object, file: IO[bytes], header: Header) -> np.ndarray:
         return np.frombuffer(content, header.dtype).reshape(header.shape, order="F" if header.fortran_order else "C")
 
 
-def _read_array(source: Source) -> np.ndarray:
+def read_array(source: Source, kinds: str = "fiub") -> np.ndarray:
     file = io.BytesIO(source.read_bytes())
-    return read_values(source, file, read_header(source, file))
+    return read_values(source, file, read_header(source, file, kinds))
 
 
-def _read_skeleton(source: Source, hints: Hints) -> Recording:
-    origin, array = str(source), _read_array(source)
-    return user_array(origin, unflatten(origin, array, hints.layout, hints.channels) if array.ndim == 2 else array)
+def read_labels(source: Source) -> np.ndarray:
+    """One whole number or name for each clip, from a column of those or from one-hot rows."""
+    labels = read_array(source, "fiubSU")
+    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+    if labels.dtype.kind in "SU":
+        if labels.ndim == 1:
+            with blaming(source, ValueError):
+                return labels.astype(str)
+    elif labels.ndim == 1 and (np.abs(labels.astype(np.float64)) < 1e15).all() and (labels % 1 == 0).all():
+        return labels.astype(np.int64)
+    elif labels.ndim == 2 and labels.size and ((labels == 1).sum(1) == 1).all() and ((labels != 0).sum(1) == 1).all():
+        return labels.argmax(1)
+    raise InputError(f"{source}: labels must be one-hot rows, class numbers or names")
 
 
-def _sniff_modality(source: Source) -> str:
-    with source.open() as file:
-        shape = read_header(source, file).shape
-    return "inertial" if len(shape) == 2 and shape[1] < NARROWEST_SKELETON else "skeleton"
+class Rows:
+    """The items of an array's first axis, read one at a time from an open file. `shape` is that of each."""
 
+    def __init__(self, source: Source, file: IO[bytes]) -> None:
+        self.source, self._file, self._header = source, file, read_header(source, file)
+        self.shape, self._start = self._header.shape[1:], file.tell()
+        if not self._header.shape or not self._header.nbytes:
+            raise InputError(f"{source}: an array of {list(self._header.shape)} holds no clips")
+        if self._start + self._header.nbytes > source.size():
+            raise InputError(f"{source}: is cut short of the {list(self._header.shape)} values that it announces")
 
-def _read_inertial(source: Source, _hints: Hints) -> list[Signal]:
-    return [Signal(str(source), _read_array(source))]
+    def __len__(self) -> int:
+        return self._header.shape[0]
 
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[number] for number in range(len(self)))
 
-FORMAT = FileFormat((".npy",), _read_skeleton, _read_inertial, sniff_modality=_sniff_modality)
+    def __getitem__(self, number: int) -> np.ndarray:
+        if self._header.fortran_order:
+            return self._whole[number]
+        row = dataclasses.replace(self._header, shape=self.shape)
+        with blaming(self.source):
+            self._file.seek(self._start + number * row.nbytes)
+        return read_values(self.source, self._file, row)
+
+    @cached_property
+    def _whole(self) -> np.ndarray:
+        return read_array(self.source)

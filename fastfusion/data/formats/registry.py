@@ -1,7 +1,8 @@
 """The table of file formats, and reading a clip's files through it."""
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,18 +13,34 @@ from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.options import MODALITIES, LoadOptions
 from fastfusion.data.core.recording import RawClip, Recording
 from fastfusion.data.core.sources import Source, Video
-from fastfusion.data.formats import matlab, npy, tables, video
+from fastfusion.data.formats import arrays, matlab, tables, video
 from fastfusion.data.formats.format import FileFormat, Hints
+from fastfusion.data.formats.frame_files import FrameFiles, sequences
 from fastfusion.data.formats.names import MODALITY_WORDS, sensor_rank, words
 from fastfusion.data.formats.signals import combine
-from fastfusion.data.formats.skeletons import clip_json, ntu_text
+from fastfusion.data.formats.skeletons import bvh, clip_json, ntu_text, openpose, ultralytics
 from fastfusion.errors import InputError
 from fastfusion.files import blaming
 
 ENTRY_POINTS = "fastfusion.formats"
 
 # A file has the first format that lists its suffix and recognises it. Plug-ins come before these.
-FORMATS = (npy.FORMAT, tables.FORMAT, ntu_text.FORMAT, matlab.FORMAT, clip_json.FORMAT, video.FORMAT)
+FORMATS = (
+    arrays.FORMAT,
+    ultralytics.FORMAT,
+    tables.FORMAT,
+    ntu_text.FORMAT,
+    matlab.FORMAT,
+    openpose.FORMAT,
+    clip_json.FORMAT,
+    bvh.FORMAT,
+    video.FORMAT,
+)
+# Formats that users have, and that another program reads better.
+CONVERSIONS = {
+    ".c3d": "C3D files are not read. Export them as TRC, or convert each with the ezc3d package: "
+    'numpy.save("clip.npy", ezc3d.c3d("clip.c3d")["data"]["points"][:3].T)',
+}
 
 
 @dataclass(frozen=True)
@@ -62,7 +79,33 @@ class FileReader(Hints):
         )
 
     def skeleton(self, source: Source) -> Recording:
-        return self._read("skeleton", source, self)
+        """From one file, or from the per-frame files that a folder or an archive holds."""
+        if not isinstance(source, FrameFiles):
+            if (contents := source.contents()) is None:
+                return self._read("skeleton", source, self)
+            clips = list(self.frame_files(contents))
+            if not clips:
+                raise InputError(
+                    f"{source}: is a folder, and not one of numbered per-frame files; name its files, "
+                    "or score labelled clips with `evaluate --data`"
+                )
+            if len(clips) > 1:
+                raise InputError(f"{source}: holds the frames of several clips, such as {clips[0]} and {clips[1]}")
+            source = clips[0]
+        form, _ = self._frame_format([*source.files.values()])
+        if not (form and form.read_frames):
+            raise InputError(f"{source}: these files are not the frames of a clip")
+        with blaming(source, ValueError):
+            return form.read_frames(str(source), source.files, self)
+
+    def frame_files(self, sources: Iterable[Source]) -> dict[FrameFiles, bool]:
+        """The clips that these files could be the frames of, and for each whether they can hold nothing else."""
+        alike = defaultdict(list)
+        for source in sources:
+            alike[source.folder, source.suffix].append(source)
+        clips = [clip for files in alike.values() if self._frame_format(files)[0] for clip in sequences(files)]
+        found = {clip: self._frame_format([*clip.files.values()]) for clip in clips}
+        return {clip: certain for clip, (form, certain) in found.items() if form}
 
     def inertial(self, sources: Sequence[Source]) -> Recording:
         in_order = sorted(sources, key=lambda source: sensor_rank(source.stem))
@@ -76,6 +119,8 @@ class FileReader(Hints):
 
     def modality_by_name(self, source: Source, name: str) -> str | None:
         """By the file's format if that holds only one, or else by the last word of `name` that tells."""
+        if isinstance(source, FrameFiles):
+            return "skeleton"
         if (form := self._format(source)) is None:
             return None
         if len(held := [modality for modality in MODALITIES if getattr(form, f"read_{modality}")]) == 1:
@@ -106,10 +151,21 @@ class FileReader(Hints):
         suffix = source.suffix
         return next((form for form in self.formats if suffix in form.suffixes and form.recognises(source)), None)
 
+    def _frame_format(self, files: Sequence[Source]) -> tuple[FileFormat | None, bool]:
+        """Judged from a few of the files, and whether that is certain. An empty one is a frame without people."""
+        for form in self.formats:
+            if form.read_frames and files[0].suffix in form.suffixes:
+                sample = {next(filter(Source.head, files[start:]), None) for start in (0, len(files) // 2, -1)}
+                if verdicts := {form.holds_frame(source) for source in sample if source} - {False}:
+                    return form, True in verdicts
+        return None, False
+
     def _read(self, modality: str, source: Source, *hints: Hints) -> Any:
         if read := getattr(self._format(source), f"read_{modality}", None):
             with blaming(source, ValueError):
                 return read(source, *hints)
+        if advice := CONVERSIONS.get(source.suffix):
+            raise InputError(f"{source}: {advice}")
         known = {suffix: 0 for form in self.formats if getattr(form, f"read_{modality}") for suffix in form.suffixes}
         raise InputError(f"{source}: {modality} data is read from files of these formats: {', '.join(known)}")
 
@@ -117,4 +173,6 @@ class FileReader(Hints):
 def modality_of(path: str | Path) -> str:
     """Whether one file holds "skeleton", "inertial" or "rgb" data, by its contents or else by its name."""
     source, reader = Source(Path(path)), FileReader()
+    if source.contents():
+        return "skeleton"
     return reader.modality_by_contents(source) or reader.modality_by_name(source, source.stem) or "skeleton"

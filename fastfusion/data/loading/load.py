@@ -53,7 +53,7 @@ def load(
     def build(folder: Path | None) -> tuple[Dataset, Stamps]:
         with contextlib.ExitStack() as open_files:
             open_files.callback(close_archives)
-            catalogue = list_clips(Place(path, files, options.split, reader, kinds, open_files))
+            catalogue = list_clips(Place(path, files, options.split, reader, kinds, open_files, options))
             dependencies = stamps_of(catalogue.dependencies)
             return assemble(path, catalogue, options, format, folder, progress), dependencies
 

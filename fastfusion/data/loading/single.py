@@ -33,7 +33,7 @@ _FRAMES_APART = 150  # longer than a window of most actions
 
 
 def read_skeleton(path: File, layout: str | None = None) -> np.ndarray:
-    """One file as float32 [P,T,V,C], with its coordinates as recorded and NaN for empty cells.
+    """One file, or one folder of per-frame files, as float32 [P,T,V,C]: as recorded, with NaN for empty cells.
 
     UTD-MHAD's joints come in kinect20's order, an NTU file gives its one or two actors, and tracks come most
     prominent first. A table without column names needs `layout` unless it has 17, 20, 25 or 33 joints.
@@ -78,7 +78,10 @@ def read_clips(clips: Iterable[Mapping[str, Part] | Part], format: ClipFormat | 
     builder = ClipsBuilder(format or settle_format("the clips", Catalogue("clips", entries), MODALITIES, settings))
     for entry in entries:
         builder.append(entry.name, builder.clean(entry.read(entry.modalities)))
-    return builder.finish(trim_persons=not (format or settings.persons))
+    read = builder.finish(trim_persons=not (format or settings.persons))
+    if read.skeleton is not None and (stills := np.flatnonzero(read.skeleton.frames == 1)).size:
+        read.notes.append(f"{read.names[stills[0]]} is a single frame. For a clip of per-frame files, give its folder.")
+    return read
 
 
 def read_raw(clip: Mapping[str, Part], format: ClipFormat) -> RawClip:

@@ -13,6 +13,7 @@ from scipy.io import savemat
 
 from fastfusion import data, layouts
 from fastfusion.errors import InputError
+from tests.data.estimators import yolo_line
 from tests.data.files import column_names, csv_text, person, write
 
 TOKENS = [
@@ -35,6 +36,7 @@ TOKENS = [
     b"/",
 ]
 POSES = person(frames=3).reshape(3, -1).tolist()
+KEYPOINTS = person(frames=1, channels="xyc").reshape(1, -1).tolist()
 
 
 def saved(save, *arguments, **named):
@@ -65,6 +67,19 @@ SAMPLES = {
     "a.mat": saved(savemat, SENSOR),
     "compressed.mat": saved(savemat, SENSOR, do_compression=True),
     "a.json": json.dumps({"skeletons": person(0, 1, layouts.KINECT20, "xyz").tolist()}),
+    "openpose.json": json.dumps({"people": [{"person_id": [-1], "pose_keypoints_2d": KEYPOINTS[0]}]}),
+    "coco.json": json.dumps(
+        {
+            "images": [{"id": n, "file_name": f"{n}.jpg"} for n in range(2)],
+            "annotations": [{"image_id": n, "track_id": 1, "keypoints": [4, n, 2, 1, 9, 2]} for n in range(2)],
+            "categories": [{"keypoints": ["head", "tail"]}],
+        }
+    ),
+    "yolo.txt": yolo_line(person(frames=1, channels="xyc")[0], 3),
+    "a.bvh": "HIERARCHY ROOT a { OFFSET 0 1 0 CHANNELS 2 Xposition Zrotation JOINT b { OFFSET 0 2 0 CHANNELS 0 } }\n"
+    "MOTION\nFrames: 2\nFrame Time: 0.1\n1 20\n2 40\n",
+    "a.ts": "@classLabel true a b\n@data\n1,2,3:4,5,6:a\n3,1:?,2:b\n",
+    "stack.npz": saved(np.savez, X=np.arange(24.0).reshape(2, 6, 2), y=["a", "b"]),
     "a.pkl": pickle.dumps(
         {"split": {"train": ["a"]}, "annotations": [{"frame_dir": "a", "label": 1, "keypoint": person(0, 1)}]}
     ),

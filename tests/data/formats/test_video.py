@@ -1,11 +1,13 @@
+import struct
 import zipfile
 
 import numpy as np
 import pytest
 
 from fastfusion.data import Source, Video
-from fastfusion.data.formats.video import read_video
+from fastfusion.data.formats.video import opencv, read_video
 from fastfusion.errors import InputError
+from tests.data.files import write
 from tests.videos import counting_frames, frame_numbers, write_video
 
 
@@ -67,3 +69,55 @@ def test_utd_mhads_original_and_reencoded_videos_agree(real_data):
     original, reencoded = (read_video(Video(source), 8, 64).astype(float) for source in sources)
     assert original.std() > 20
     assert np.abs(original - reencoded).mean() < 4
+
+
+def element(name, content, length=None):
+    return bytes.fromhex(name) + (1 << 56 | (len(content) if length is None else length)).to_bytes(8) + content
+
+
+def matroska(times, duration):
+    """Motion JPEG that claims 25 frames a second, with its frames at `times` in milliseconds."""
+    track = [("d7", b"\1"), ("83", b"\1"), ("86", b"V_MJPEG"), ("23e383", (40_000_000).to_bytes(4))]
+    track.append(("e0", element("b0", b"\x40") + element("ba", b"\x30")))
+    body = element("1549a966", element("2ad7b1", (10**6).to_bytes(3)) + element("4489", struct.pack(">d", duration)))
+    body += element("1654ae6b", element("ae", b"".join(element(*part) for part in track)))
+    for time, frame in zip(times, counting_frames(len(times)), strict=True):
+        jpeg = opencv().imencode(".jpg", frame[..., ::-1])[1].tobytes()
+        body += element("1f43b675", element("e7", int(time).to_bytes(4)) + element("a3", b"\x81\0\0\x80" + jpeg))
+    return element("1a45dfa3", element("4282", b"matroska")) + element("18538067", body)
+
+
+TIMES = {
+    "slows down": np.r_[0:800:40, 800:4000:160],
+    "speeds up": np.r_[0:3200:160, 3200:4000:40],
+    "ends long before its sound": np.r_[0:1600:40],
+}
+
+
+@pytest.mark.parametrize("times", TIMES.values(), ids=TIMES)
+def test_a_variable_rate_is_no_damage(tmp_path, times):
+    source = Source(write(tmp_path / "a.mkv", matroska(times, 4000)))
+    assert frame_numbers(read_video(Video(source), 40, 24)).tolist() == list(range(40))
+    for first in (3, 20, 35):
+        span = Video(source, first / 40, (first + 4) / 40)
+        assert frame_numbers(read_video(span, 4, 24)).tolist() == list(range(first, first + 4))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b, n: b[:n], lambda b, n: b[:n] + bytes(len(b) - n), lambda b, n: b[:n] + bytes(9999) + b[n + 9999 :]],
+)
+def test_damage_to_a_variable_rate_video_is_still_named(tmp_path, damage):
+    content = matroska(TIMES["slows down"], 4000)
+    with pytest.raises(InputError, match=r"a\.mkv: .*damaged"):
+        read_video(Video(Source(write(tmp_path / "a.mkv", damage(content, len(content) // 2)))), 4, 24)
+
+
+def test_an_mp4_whose_start_is_trimmed_away_is_no_damage(tmp_path):
+    content = bytearray(write_video(tmp_path / "a.mp4", counting_frames(45), "mp4v").read_bytes())
+    movie, media, edit = (content.rindex(box) for box in (b"mvhd", b"mdhd", b"elst"))
+    second, media_second = (struct.unpack_from(">I", content, box + 16)[0] for box in (movie, media))
+    struct.pack_into(">I", content, movie + 20, 2 * second)
+    struct.pack_into(">II", content, edit + 12, 2 * second, media_second)
+    source = Source(write(tmp_path / "trimmed.mp4", bytes(content)))
+    np.testing.assert_allclose(frame_numbers(read_video(Video(source), 3, 24)), [20, 30, 40], atol=1)

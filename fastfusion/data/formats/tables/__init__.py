@@ -2,6 +2,8 @@
 
 import contextlib
 
+import numpy as np
+
 from fastfusion.data.core.anatomy import Anatomy
 from fastfusion.data.core.options import ColumnChoices
 from fastfusion.data.core.recording import Recording
@@ -43,8 +45,13 @@ def modality_of_table(table: Table) -> str:
     rows = table.numbers(columns.features)
     if narrow:
         return "skeleton" if not columns.roles.keys() & {"time", "clock"} and stacked_joints(rows) else "inertial"
+    return modality_of_rows(rows)
+
+
+def modality_of_rows(rows: np.ndarray) -> str:
+    """Whether unnamed columns, enough of them for a skeleton, move as joints do or as sensor channels."""
     with contextlib.suppress(InputError):
-        poses = find_reading(table.origin, rows, None, None).of(rows)
+        poses = find_reading("", rows, None, None).of(rows)
         if Anatomy([poses[..., :3]]).looks_like_body() is False:
             return "inertial"
     return "inertial" if jumps_about(rows) else "skeleton"

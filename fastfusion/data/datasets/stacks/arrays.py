@@ -1,0 +1,119 @@
+"""All clips in one array, with their labels in another: X_train.npy and y_train.npy, loose or in an .npz file."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split
+from fastfusion.data.core.recording import RawClip
+from fastfusion.data.core.sources import Source, members
+from fastfusion.data.datasets import ctr_gcn
+from fastfusion.data.datasets.kind import DatasetKind, Place
+from fastfusion.data.datasets.sides import describe_sides, side_named
+from fastfusion.data.datasets.stacks.axes import settle_axes
+from fastfusion.data.formats import npy
+from fastfusion.data.formats.names import words
+from fastfusion.errors import InputError
+
+_ROLES = {"clips": r"x|data", "labels": r"y|labels?|targets?", "subjects": r"subjects?|groups"}
+_MOST_SHIFTS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stack:
+    side: str | None
+    clips: Source
+    labels: Source | None = None
+    subjects: Source | None = None
+
+
+def _stacks(sources: Collection[Source]) -> list[_Stack]:
+    """Arrays belong together if they share a folder, and their names differ only in the word for their role."""
+    groups: dict[tuple[str, ...], dict[str, Source]] = defaultdict(dict)
+    for source in sources:
+        name = words(source.stem) if source.suffix == ".npy" else []
+        # The order lets X_data be clips, and y_data labels.
+        for role, pattern in reversed(_ROLES.items()):
+            if any(re.fullmatch(pattern, word) for word in name):
+                rest = [word for word in name if not re.fullmatch("|".join(_ROLES.values()), word)]
+                groups[source.folder, source.folder_name, *rest][role] = source
+                break
+    return [
+        _Stack(next(filter(None, map(side_named, reversed(key[1:]))), None), **roles)
+        for key, roles in groups.items()
+        if "clips" in roles
+    ]
+
+
+def _beside(path: Path) -> list[Path]:
+    """An array that is given alone has its labels in the same folder."""
+    return sorted(path.parent.glob("*.npy")) if path.suffix == ".npy" and _stacks([Source(path)]) else []
+
+
+def _find(place: Place) -> list[_Stack]:
+    if packed := place.packed_file(".npz"):
+        stacks = _stacks(members([packed.path]))
+        if any(stack.clips.stem == "x_train" and ctr_gcn.has_ntu_rows(stack.clips) for stack in stacks):
+            return []
+    elif place.file:
+        stacks = [s for s in _stacks([*map(Source, _beside(place.path))]) if s.clips == place.file]
+    else:
+        stacks = _stacks(place.tree.values())
+        # Beside class folders, such arrays are a copy. Within them, x.npy and y.npy are axes.
+        if place.is_unpacked and not all(side_named(source.folder_name) for source in place.clips_in_folders):
+            return []
+    return stacks if any(stack.labels for stack in stacks) else []
+
+
+def _starts_of_recordings(labels: list[str], clips: Iterable[np.ndarray]) -> list[int]:
+    """For each clip, the first of the overlapping windows that it belongs to. Those must stay in one split."""
+    starts = [0]
+    for number, (before, clip) in enumerate(itertools.pairwise(clips), 1):
+        shifts = np.flatnonzero((before[1:-1] == clip[0]).all(1))[:_MOST_SHIFTS] + 1
+        overlaps = any(np.array_equal(before[n:], clip[:-n]) and (before[n:] != clip[0]).any() for n in shifts)
+        starts.append(starts[-1] if overlaps and labels[number] == labels[number - 1] else number)
+    return starts
+
+
+def _column(source: Source, rows: npy.Rows) -> list[str]:
+    values = [str(value) for value in npy.read_labels(source).tolist()]
+    if len(values) != len(rows):
+        raise InputError(f"{source}: has {len(values):,} rows, but {rows.source.name} has {len(rows):,}")
+    return values
+
+
+def _catalogue(place: Place, found: list[_Stack]) -> Catalogue:
+    choose_split(place.path, place.split)
+    stacks = sorted((stack for stack in found if stack.labels), key=lambda stack: stack.side != "train")
+    if len({stack.side for stack in stacks}) < len(stacks):
+        names = ", ".join(stack.clips.name for stack in stacks[:4])
+        raise InputError(f"{place.path}: holds several datasets ({names}); put one's arrays in a folder of their own")
+    opened = [npy.Rows(stack.clips, place.open_files.enter_context(stack.clips.open())) for stack in stacks]
+    axes = settle_axes(opened[0], place.reader, place.options.modalities)
+
+    def read(rows: npy.Rows, number: int, _modalities: Collection[str]) -> RawClip:
+        return axes.clip(f"{rows.source}[{number}]", rows[number])
+
+    entries = []
+    for stack, rows in zip(stacks, opened, strict=True):
+        assert stack.labels
+        labels, subjects = _column(stack.labels, rows), stack.subjects and _column(stack.subjects, rows)
+        side = stack.side if len(stacks) > 1 else None
+        name = f"{side}/{stack.clips.stem}" if side else stack.clips.stem
+        starts = _starts_of_recordings(labels, map(axes.by_time, rows)) if side != "test" else range(len(rows))
+        for number, (label, start) in enumerate(zip(labels, starts, strict=True)):
+            subject, own = subjects[number] if subjects else None, functools.partial(read, rows, number)
+            entries.append(Entry(f"{name}[{number}]", label, (axes.modality,), own, subject, f"{name}[{start}]", side))
+    entries, rule = describe_sides(place.path, entries, "arrays' names")
+    notes = [f"{stacks[0].clips.name} is read as [clips, {', '.join(axes.stored)}]."]
+    notes += [f"{stack.clips.name} has no labels, and was ignored." for stack in found if not stack.labels]
+    return Catalogue("clips", entries, split_rule=rule, notes=notes)
+
+
+KIND = DatasetKind("arrays X and y", _find, _catalogue, side_files=_beside)

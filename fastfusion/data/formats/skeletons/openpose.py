@@ -1,0 +1,43 @@
+"""OpenPose's `--write_json`: a file for each frame, with a list of people in no particular order."""
+
+import re
+from collections.abc import Mapping
+
+from fastfusion.data.core.recording import Recording
+from fastfusion.data.core.sources import Source
+from fastfusion.data.formats.format import FileFormat, Hints
+from fastfusion.data.formats.skeletons.people import Person, gather, parse_json, person_of, with_usual_layout
+from fastfusion.errors import InputError
+from fastfusion.files import blaming
+
+_OPENING = re.compile(rb'[^\[{]*\{[^\[{]*"people"\s*:')
+
+
+def _recognises(source: Source) -> bool:
+    return bool(_OPENING.match(source.head()))
+
+
+def _people(source: Source) -> list[Person]:
+    with blaming(source, ValueError, TypeError, KeyError, AttributeError, OverflowError, what="not OpenPose's JSON"):
+        people = []
+        for person in parse_json(source)["people"]:
+            # The second name is that of early versions.
+            if (keypoints := person.get("pose_keypoints_2d", person.get("pose_keypoints"))) is None:
+                raise InputError(f"{source}: a person has no pose_keypoints_2d")
+            if keypoints:
+                people.append(person_of(keypoints, person.get("person_id")))
+        return people
+
+
+def _read_frames(origin: str, files: Mapping[int, Source], _hints: Hints) -> Recording:
+    recording = gather(origin, {frame: _people(source) for frame, source in files.items()}, "xyc")
+    return with_usual_layout(recording, "openpose25", "openpose18")
+
+
+FORMAT = FileFormat(
+    (".json",),
+    lambda source, hints: _read_frames(str(source), {0: source}, hints),
+    recognises=_recognises,
+    read_frames=_read_frames,
+    holds_frame=_recognises,
+)
