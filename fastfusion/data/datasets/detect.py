@@ -2,17 +2,8 @@
 
 from fastfusion import plugins
 from fastfusion.data.core.catalogue import Catalogue
-from fastfusion.data.datasets import (
-    ctr_gcn,
-    folders,
-    frame_folders,
-    labelled_rows,
-    manifest,
-    ntu,
-    nw_ucla,
-    pyskl,
-    utd_mhad,
-)
+from fastfusion.data.datasets import folders, frame_folders, labelled_rows, manifest
+from fastfusion.data.datasets.benchmarks import ctr_gcn, ntu, nw_ucla, pyskl, utd_mhad
 from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.data.datasets.stacks import arrays, uea
 from fastfusion.data.formats.registry import CONVERSIONS

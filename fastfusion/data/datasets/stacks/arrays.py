@@ -13,7 +13,7 @@ import numpy as np
 from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split
 from fastfusion.data.core.recording import RawClip
 from fastfusion.data.core.sources import Source, members
-from fastfusion.data.datasets import ctr_gcn
+from fastfusion.data.datasets.benchmarks import ctr_gcn
 from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.data.datasets.sides import describe_sides, side_named
 from fastfusion.data.datasets.stacks.axes import settle_axes

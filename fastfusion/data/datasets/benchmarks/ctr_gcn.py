@@ -12,7 +12,7 @@ from fastfusion.data.core.catalogue import Catalogue, DamagedDatasetError, Entry
 from fastfusion.data.core.limits import check_shape
 from fastfusion.data.core.recording import RawClip, skeleton_recording
 from fastfusion.data.core.sources import Source, members
-from fastfusion.data.datasets import ntu
+from fastfusion.data.datasets.benchmarks import ntu
 from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.data.formats import npy
 from fastfusion.errors import InputError

@@ -12,7 +12,7 @@ import numpy as np
 from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split
 from fastfusion.data.core.recording import RawClip, skeleton_recording
 from fastfusion.data.core.sources import Source
-from fastfusion.data.datasets import ntu
+from fastfusion.data.datasets.benchmarks import ntu
 from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.data.formats import safe_pickle
 from fastfusion.data.formats.safe_pickle import unwrapped

@@ -8,7 +8,7 @@ from pathlib import Path
 from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.sources import Source
-from fastfusion.data.datasets.benchmark import Benchmark
+from fastfusion.data.datasets.benchmarks.benchmark import Benchmark
 from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.errors import InputError
 from fastfusion.layouts import NTU25

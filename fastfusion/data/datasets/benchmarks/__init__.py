@@ -1,0 +1,1 @@
+"""The public benchmarks, and the files in which other projects ship them."""
