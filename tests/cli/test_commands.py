@@ -71,6 +71,16 @@ def test_predict_takes_files_clips_and_other_runs(run, clips, capsys):
         assert sum(row["probabilities"].values()) == pytest.approx(1)
 
 
+def test_predict_takes_a_folder_of_frames_as_one_clip(run, clips, tmp_path, capsys):
+    file = skeleton_files(clips)[0]
+    for number, pose in enumerate(np.load(file)):
+        np.save(tmp_path / f"{number}.npy", pose)
+    whole, in_frames = json.loads(call(capsys, "predict", run, file, tmp_path, "--json")[1])
+    assert in_frames["probabilities"] == pytest.approx(whole["probabilities"])
+    code, _, message = call(capsys, "predict", run, file.parent)
+    assert code == 2 and "is a folder" in message
+
+
 def test_predict_slides_a_window(run, clips, tmp_path, capsys):
     np.save(tmp_path / "long.npy", np.concatenate([np.load(file) for file in skeleton_files(clips)[:4]])[:90])
     out = call(capsys, "predict", run, tmp_path / "long.npy", "--window", 30, "--stride", 30, "--json")[1]

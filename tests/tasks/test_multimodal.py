@@ -8,6 +8,7 @@ import runpy
 import shutil
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,12 @@ import pytest
 import torch
 
 from fastfusion import data, training
+from fastfusion.data.sampling import video
 from fastfusion.errors import InputError
 from fastfusion.models.backbones import MAFormerBackbone, ResNet
 from fastfusion.recipes.layers import shipped_recipes
 from fastfusion.tasks import task_class
+from fastfusion.tasks.multimodal import feed
 from fastfusion.tasks.multimodal.presence import reveals_class
 from fastfusion.training.engine.signals import Interrupted
 from tests.data.files import ntu_pose, ntu_text, write
@@ -183,8 +186,12 @@ def test_frozen_features_are_computed_once_for_all_epochs_and_later_runs(filmed,
         "model.skeleton.frozen=true",
         "data.modalities=[rgb,skeleton]",
     )
+    shown = Counter()
+    for module in (feed, video):
+        monkeypatch.setattr(module, "tracked", lambda items, total, text: shown.update({text: total}) or items)
     train_ucfformer(tmp_path / "first", filmed, *frozen)
     assert sum(seen) == 2 * 32
+    assert shown.keys() == {"Decoding videos", "Computing rgb features", "Computing skeleton features"}
     train_ucfformer(tmp_path / "again", filmed, *frozen)
     train_ucfformer(tmp_path / "alone", filmed, "data.modalities=[rgb]")
     train_ucfformer(tmp_path / "other", filmed, *frozen, "model.fusion=sequential")
