@@ -262,6 +262,14 @@ def test_an_unnamed_frame_number_that_skips_and_repeats(tmp_path):
     assert data.load(tmp_path / "a.csv", cache=False).format.channels == "xyz"
 
 
+def test_a_stranger_in_one_frame_needs_no_track(tmp_path):
+    rows = [[frame, *row] for frame, row in enumerate(ROWS)]
+    rows.insert(4, [4, *(CLIP[4] + [500, 0, 0]).ravel()])
+    np.testing.assert_array_equal(
+        data.read_skeleton(write(tmp_path / "a.csv", csv_text(rows, ["frame", *NAMES])))[0], CLIP
+    )
+
+
 def test_a_row_for_each_joint_without_any_numbering(tmp_path):
     clip = person(0, 4, layouts.KINECT20, "xyzc")
     path = write(tmp_path / "a.txt", csv_text(clip.reshape(-1, 4), delimiter=" "))

@@ -91,7 +91,7 @@ def _role_by_values(table: Table, column: int) -> str:
         return "frame" if (steps >= 0).all() and not counts_up(values) else "note"
     if is_whole(values) and rises(values) and (steps >= 0).all() and np.median(steps) < _FASTEST_MILLISECONDS:
         return "count"
-    return "clock" if book == "clock" else "note"
+    return "clock" if book or (rises(values) and not is_named(table, column)) else "note"
 
 
 def sort_columns(table: Table, choices: ColumnChoices) -> Columns:

@@ -92,23 +92,26 @@ def find_reading(
 
 def _books(rows: np.ndarray) -> list[int]:
     """For each of the first columns that may be no coordinate: 1 if it is surely none, 0 if in doubt, and −1 if it
-    is more likely part of a joint that is missing or at the origin.
+    is more likely a coordinate, as of a joint that is missing, stands still or moves one way.
     """
     evidence: list[int] = []
     for column in range(min(_MOST_BOOKS, rows.shape[1] - 5)):
         values = rows[:, column].astype(np.float64)
-        if not (np.isnan(values[0]) or values[0] % 1 == 0 or (len(rows) > 2 and rises(values))):
+        if not (np.isnan(values[0]) or values[0] % 1 == 0 or (values[1:] >= values[:-1]).all() or rises(values)):
             break
         blank = (~np.isfinite(near := rows[:, max(column - 1, 0) : column + 2]) | (near == 0) | (near == -1)).all(0)
         if blank[min(column, 1)] and blank.sum() > 1:
             evidence.append(-1)
         elif (values % 1 == 0).all() and _has_fractions(rows) and len(rows) > 1:
             evidence.append(1)
+        elif (values % 1 == 0).all() and _among_whole_pixels(values[0], rows[0, _MOST_BOOKS:-_MOST_BOOKS]):
+            evidence.append(-1)
         elif book_of(values) == "label":
             evidence.append(0)
-        elif rises(values) and not _moves_like_a_joint(values, rows[:, column + 2 : column + 5]):
+        elif len(rows) > 2 and rises(values) and not _moves_like_a_joint(values, rows[:, column + 2 : column + 5]):
             evidence.append(int(len(rows) >= ENOUGH_ROWS and book_of(values) is not None))
         else:
+            evidence += [-1] * bool((values[1:] >= values[:-1]).all())
             break
     return evidence
 
@@ -117,6 +120,10 @@ def _has_fractions(rows: np.ndarray) -> bool:
     """Whether hardly any coordinate is a whole number, apart from those of missing joints."""
     inner = rows[:, _MOST_BOOKS:-_MOST_BOOKS]
     return bool(((inner % 1 == 0) & (inner != 0) & (inner != -1)).mean() < 0.02) if inner.size else False
+
+
+def _among_whole_pixels(value: float, others: np.ndarray) -> bool:
+    return bool(((others > 0) & (others < 2 * value)).any() and (2 * others >= value).any())
 
 
 def _moves_like_a_joint(values: np.ndarray, next_joint: np.ndarray) -> bool:

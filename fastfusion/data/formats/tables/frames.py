@@ -9,7 +9,7 @@ from fastfusion.errors import InputError
 
 _SPARSEST = 1000  # frames spanned for each row
 _GAP = 1.75  # usual steps; clocks jitter by less
-_SAME_POSE = 0.1  # of the body's size
+_SAME_POSE = 0.5  # of the body's size
 
 
 def place_poses(
@@ -38,6 +38,7 @@ def place_poses(
         times = np.maximum.accumulate(times)
         steps = _with_gaps(steps, np.diff(times))
     slots = np.arange(len(order)) - first_rows[frame_of_row]
+    owners = slots if tracks is None else owners[order]
     shape = (int(slots.max()) + 1, int(steps.sum(dtype=np.float64)) + 1)
     check_shape(origin, shape + poses.shape[1:])
     if shape[1] > _SPARSEST * len(frames):
@@ -45,13 +46,13 @@ def place_poses(
     places, every = np.r_[0, np.cumsum(steps)], np.arange(shape[1])
     values, track_of_slot = np.full(shape + poses.shape[1:], np.nan, np.float32), np.full(shape, -1)
     with np.errstate(over="ignore"):
-        values[slots, places[frame_of_row]], track_of_slot[slots, places[frame_of_row]] = poses[order], owners[order]
+        values[slots, places[frame_of_row]], track_of_slot[slots, places[frame_of_row]] = poses[order], owners
     return Recording(
         origin,
         values,
         times=None if times is None else np.interp(every, places, times),
         frame_numbers=np.interp(every, places, numbers),
-        tracks=None if tracks is None else track_of_slot,
+        tracks=None if tracks is None and not slots.any() else track_of_slot,
     )
 
 
@@ -65,12 +66,13 @@ def _with_gaps(steps: np.ndarray, durations: np.ndarray) -> np.ndarray:
 
 
 def _repeats(origin: str, poses: np.ndarray, frames: np.ndarray, owners: np.ndarray, *, tracked: bool) -> np.ndarray:
-    """Which sorted rows give a frame again, as a logger may now and then. Another body in the frame is refused."""
+    """Which sorted rows give a frame again, as a logger may now and then. A row of another body is not one."""
     again = np.r_[False, (np.diff(frames) == 0) & (np.diff(owners) == 0)]
-    often = 3 * again.sum() > len(again)
-    for row in np.flatnonzero(again):
-        first, second = np.nan_to_num(poses[row - 1 : row + 1], posinf=0, neginf=0).clip(-1e15, 1e15)
-        if often or np.abs(second - first).mean() > _SAME_POSE * first.std(0).mean():
-            advice = "a track may appear only once" if tracked else "several bodies need a track_id column"
-            raise InputError(f"{origin}: frame {frames[row]} has more than one row; {advice}")
+    if not len(rows := np.flatnonzero(again)):
+        return again
+    first, second = (np.nan_to_num(poses[some], posinf=0, neginf=0).clip(-1e15, 1e15) for some in (rows - 1, rows))
+    again[rows] = np.abs(second - first).mean((1, 2)) <= _SAME_POSE * first.std(1).mean(1)
+    if 3 * len(rows) > len(frames) or (tracked and not again[rows].all()):
+        advice = "a track may appear only once" if tracked else "several bodies need a track_id column"
+        raise InputError(f"{origin}: frame {frames[rows[again[rows].argmin()]]} has more than one row; {advice}")
     return again

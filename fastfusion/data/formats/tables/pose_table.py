@@ -30,7 +30,7 @@ def pose_columns(table: Table, hints: Hints) -> Columns:
     if table.header and find_joints(table.origin, table.header, columns.features):
         return columns
     rows = table.numbers(columns.features)
-    if stacked_joints(rows, hints.layout):
+    if _is_msr(table, columns) or stacked_joints(rows, hints.layout):
         return dataclasses.replace(columns, size=rows.shape[1])
     start, end, size = find_reading(table.origin, rows, hints.layout, hints.channels, exact=bool(hints.joint_columns))
     return columns.keeping(table, columns.features[start:end], size)
@@ -81,15 +81,18 @@ def read_poses(table: Table, columns: Columns, hints: Hints) -> Recording:
 def _read_stacked(table: Table, columns: Columns, hints: Hints) -> Recording:
     """A row for each joint, frame after frame, with nothing that numbers either."""
     rows = table.numbers(columns.features)
-    joints = stacked_joints(rows, hints.layout)
+    joints = MSR20.joints if _is_msr(table, columns) else stacked_joints(rows, hints.layout)
     if not joints or len(rows) % joints:
         raise InputError(
             f"{table.origin}: has a row for each joint, but {len(rows):,} rows are not whole frames of "
             f"{joints or 'its'} joints. Is the file cut short, or data.layout wrong?"
         )
     recording = skeleton_recording(table.origin, rows.reshape(-1, joints, columns.size))
-    is_msr = (joints, columns.size) == (MSR20.joints, 4) and _MSR_ACTION3D.search(table.origin)
-    return dataclasses.replace(recording, layout=MSR20) if is_msr else recording
+    return dataclasses.replace(recording, layout=MSR20) if _is_msr(table, columns) else recording
+
+
+def _is_msr(table: Table, columns: Columns) -> bool:
+    return len(columns.features) == 4 and bool(_MSR_ACTION3D.search(table.origin))
 
 
 def _bodies(table: Table, joints: dict[JointName, dict[str, int]]) -> list[dict[JointName, dict[str, int]]]:

@@ -20,7 +20,7 @@ from fastfusion.data.formats.signals import Signal
 from fastfusion.data.formats.tables.clock import LONGEST_STEP_BACK, RESTART, row_times, time_column
 from fastfusion.data.formats.tables.columns import Columns, is_named, pick, sort_columns
 from fastfusion.data.formats.tables.table import Table
-from fastfusion.data.formats.tables.trends import ENOUGH_ROWS, book_of, is_steady, is_whole, rises
+from fastfusion.data.formats.tables.trends import ENOUGH_ROWS, book_of, curves, is_steady, is_whole, rises, unevenness
 from fastfusion.data.formats.tables.units import QUANTITY, split_unit
 from fastfusion.errors import InputError
 
@@ -70,41 +70,46 @@ def _named_channels(table: Table, candidates: list[int], names: list[str], of_ru
             channels.append(column)
         elif book_of(values) or (known and (is_steady(values) or rises(values) or rises(-values))):
             continue
-        elif names_a_sensor(names[column]) or not (known or is_steady(values)):
+        elif names_a_sensor(names[column]) or not (
+            known or is_steady(values) or (len(candidates) % 3 and _ticks(values))
+        ):
             channels.append(column)
         else:
             raise _doubt(table, column, known or [other for other in candidates if other != column])
     return sorted(channels) or candidates
 
 
+def _ticks(values: np.ndarray) -> bool:
+    """Whether a column could be a clock that jitters."""
+    return rises(values) and (len(values) < ENOUGH_ROWS or not curves(values))
+
+
 def _unnamed_channels(table: Table, candidates: list[int]) -> list[int]:
     """Sensors come in triples, and counters, clocks and labels stand before or after them."""
+    values = dict(zip(candidates, table.numbers(candidates).T, strict=True))
+    book = functools.cache(lambda column: book_of(values[column]))
+    channels, enough_rows = list(candidates), len(table.rows) >= ENOUGH_ROWS
+    while channels:
+        edges = channels[0], channels[-1]
+        books = [column for column in edges if enough_rows and book(column)]
+        if not books and len(channels) > 3 and len(channels) % 3:
+            # Less evidence will do against a column that spoils the triples.
+            books = [column for column in edges if book(column) or _ticks(values[column])]
+            books.sort(key=lambda column: (not book(column), unevenness(values[column])))
+        if not books:
+            break
+        channels.remove(books[0])
+    if not (channels and enough_rows):
+        return channels or candidates
 
-    def values(column: int) -> np.ndarray:
-        return table.numbers([column])[:, 0]
-
-    channels, books = list(candidates), []
-    for edge in (0, -1):
-        while channels and (book := book_of(values(channels[edge]))):
-            books.append(book)
-            channels.pop(edge)
-    if channels and len(channels) % 3 == 0:
-        # A label may stand among them too. An axis that is dead reads 0.
-        whole = [column for column in channels if table.number(0, column) % 1 == 0]
-        for column in whole if 2 * len(whole) < len(channels) and len(table.rows) >= ENOUGH_ROWS else ():
-            if table.number(0, column) and book_of(values(column)):
-                raise _doubt(table, column, [other for other in channels if other != column])
-        return channels
-    if not channels or len(table.rows) < ENOUGH_ROWS:
-        # So little tells only of a counter or a clock that spoils the triples.
-        channels = list(candidates)
-        while len(channels) > 3 and len(channels) % 3 and rises(values(channels[0])):
-            channels.pop(0)
-        return channels
-    fractions = not is_whole(table.numbers(channels))
-    suspects = [c for c in channels if is_steady(v := values(c)) or rises(v) or (fractions and is_whole(v))]
-    if "label" in books:
-        suspects += [c for c in candidates if c not in channels and book_of(values(c)) == "label"]
+    # A label may stand among the channels too. An axis that is dead reads 0.
+    whole = [column for column in channels if values[column][0] % 1 == 0 and is_whole(values[column])]
+    whole = [column for column in whole if 2 * len(whole) < len(channels) and values[column].any()]
+    suspects = [column for column in whole if book(column)]
+    if len(channels) % 3:
+        suspects = whole + [column for column in channels if is_steady(values[column]) or book(column)]
+        suspects += [column for column in edges if len(channels) % 3 == 1 and rises(values[column])]
+        suspects += [column for column in candidates if column not in channels and book(column) == "label"]
     if suspects:
         raise _doubt(table, suspects[0], [column for column in channels if column not in suspects])
     return channels

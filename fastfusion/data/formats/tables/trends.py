@@ -7,7 +7,7 @@ import numpy as np
 Book = Literal["counter", "clock", "label"]
 
 ENOUGH_ROWS = 8  # fewer may rise or stand still by chance
-_MANY_ROWS = 30
+_MANY_ROWS = 50  # a measurement does not rise for so long, unless along a curve
 
 
 def is_whole(values: np.ndarray) -> bool:
@@ -39,6 +39,13 @@ def curves(values: np.ndarray) -> bool:
     return bool(np.abs(np.diff(steps)).max() < 0.4 * np.ptp(steps) or steps[1:] @ steps[:-1] > 0.5 * steps @ steps)
 
 
+def unevenness(values: np.ndarray) -> float:
+    """How much most steps differ from the usual one, as a share of it."""
+    steps = np.diff(values)
+    usual_step = np.median(steps) if len(steps) else 0
+    return float(np.quantile(np.abs(steps / usual_step - 1), 0.8)) if usual_step > 0 else np.inf
+
+
 def book_of(column: np.ndarray) -> Book | None:
     """The kind of bookkeeping that a column looks like, if any. Empty cells do not count."""
     values = column[np.isfinite(column)].astype(np.float64)
@@ -46,9 +53,6 @@ def book_of(column: np.ndarray) -> Book | None:
         return "label" if is_whole(values) else None
     if not rises(values):
         return None
-    steps = np.diff(values)
-    usual_step = np.median(steps)
-    if usual_step == 1 and is_whole(values):
+    if np.median(np.diff(values)) == 1 and is_whole(values):
         return "counter"
-    regular = (np.abs(steps - usual_step) < 0.6 * usual_step).mean() > 0.6
-    return "clock" if (regular or len(values) >= _MANY_ROWS) and not curves(values) else None
+    return "clock" if unevenness(values) < 0.05 or (len(values) >= _MANY_ROWS and not curves(values)) else None
