@@ -96,12 +96,13 @@ def _role_by_values(table: Table, column: int) -> str:
 
 def sort_columns(table: Table, choices: ColumnChoices) -> Columns:
     """By the options, by the names, and by whether a column holds numbers at all."""
-    chosen = {}
+    chosen: dict[int, str] = {}
     for role in ("time", "label", "subject"):
         # A file to be labelled need not have the label or the subject of the training files.
         if (entry := getattr(choices, f"{role}_column")) not in (None, BY_FOLDER):
             chosen |= dict.fromkeys(pick(table, f"{role}_column", [entry], required=role == "time")[:1], role)
-    roles, features = defaultdict(list), []
+    roles: dict[str, list[int]] = defaultdict(list)
+    features: list[int] = []
     for column, cell in enumerate(table.rows[0]):
         role_of_name = role_by_name(table.header[column]) if table.header else None
         if column in chosen:

@@ -147,7 +147,8 @@ def read_table(source: Source, *, head_only: bool = False, head_rows: int = _HEA
                 )
         rows = [row[:width] for row in rows]
     has_empty_rows = any(first_line < line < lines[-1] for line in empty_lines)
-    cells, names = np.array(rows, object), names and names[:width]
+    cells = np.fromiter(itertools.chain.from_iterable(rows), object, len(rows) * width).reshape(-1, width)
+    names = names and names[:width]
     table = Table(str(source), names, cells, np.array(lines), has_empty_rows, header.rate, header.unit)
     return _with_axes(table, points) if points else table
 

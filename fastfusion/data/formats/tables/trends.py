@@ -16,13 +16,13 @@ def is_whole(values: np.ndarray) -> bool:
 
 def is_steady(values: np.ndarray) -> bool:
     """Whether the values are constant, or constant in runs."""
-    return 3 * np.count_nonzero(values[1:] != values[:-1]) < len(values)
+    return bool(3 * np.count_nonzero(values[1:] != values[:-1]) < len(values))
 
 
 def rises(values: np.ndarray) -> bool:
     """A clock may repeat a value, and now and then restart."""
     rising, falling = np.count_nonzero(values[1:] > values[:-1]), np.count_nonzero(values[1:] < values[:-1])
-    return 2 * rising >= len(values) and 10 * falling < len(values) - 1
+    return bool(2 * rising >= len(values) and 10 * falling < len(values) - 1)
 
 
 def counts_up(values: np.ndarray) -> bool:
