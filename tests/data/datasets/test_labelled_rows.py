@@ -46,6 +46,12 @@ def test_a_person_or_a_recording_stays_on_one_side(tmp_path, column):
     assert len(dataset.splits["test"]) == 3 and len(set(dataset.splits["test"] // 3)) == 1
 
 
+def test_the_file_of_each_frame_is_no_recording(tmp_path):
+    rows = [[f"{frame}.jpg", "ab"[frame // 10], *pose.ravel()] for frame, pose in enumerate(person(frames=20))]
+    dataset = load(tmp_path / "a.csv", csv_text(rows, ["file", "label", *column_names()]))
+    assert dataset.skeleton.frames.tolist() == [10, 10] and not len(dataset.splits["test"])
+
+
 def test_a_folder_of_recordings(tmp_path):
     for number in range(5):
         write(tmp_path / f"{number}.csv", session(["sit", "walk"], number).to_csv(index=False))
@@ -142,8 +148,10 @@ def test_two_unnamed_columns_of_numbers_are_asked_about(tmp_path):
         (session([*"aab"], gesture=np.repeat([*"xyy"], 20)), {}, "which of the columns activity and gesture"),
         (session([*"ab"]), {"label_column": "actvity"}, "data.label_column names 'actvity'"),
         (session([*"ab"]), {"subject_column": "who"}, "data.subject_column names 'who'"),
+        (session(["sit", "walk", "Sit"]), {}, "line 42, column activity: 'Sit' is also written 'sit'"),
+        (session(["sit", "Total"])[:21], {}, "line 22, column activity: the last row sums up"),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_anything_doubtful_is_refused_with_its_cause(tmp_path, frame, options, message):
     with pytest.raises(InputError, match=message):

@@ -25,7 +25,7 @@ FORMS = {
     "reversed columns": FRAME.iloc[:, ::-1].to_csv(index=False),
     "initials": csv_text(SAMPLES[:, ::-1], ["gz", "gy", "gx", "az", "ay", "ax"]),
     "units and a label": FRAME.add_suffix(" (m/s^2)")
-    .assign(activity="walk", subject=3, target=1, remarks="ok")
+    .assign(activity="walk", subject=3, target=1, remarks="ok", serial="00B4D7CE")
     .to_csv(index=False),
     "seconds": FRAME.assign(t=TIMES).to_csv(index=False),
     "a time that numbers the rows": FRAME.assign(timestamp=np.arange(20)).to_csv(index=False),

@@ -19,9 +19,11 @@ from fastfusion.data.formats.tables.columns import Columns
 from fastfusion.data.formats.tables.pose_table import pose_columns, read_poses
 from fastfusion.data.formats.tables.sensor_table import read_signals, sensor_columns
 from fastfusion.data.formats.tables.table import Table
+from fastfusion.data.formats.tables.trends import is_steady
 from fastfusion.errors import InputError
 
 _PAUSE = 2.0  # seconds, after which one label goes on as another clip
+_SUMMARIES = ("total", "sum", "mean", "average")
 _NO_LABEL = ("", "nan", "n/a", "#n/a", "null")  # "none" may be a class
 
 
@@ -99,20 +101,28 @@ def _doubt(table: Table, columns: list[int]) -> InputError:
     )
 
 
+def _check_labels(table: Table, column: int, labels: np.ndarray) -> None:
+    spellings: dict[str, str] = {}
+    for name in dict.fromkeys(labels):
+        if (other := spellings.setdefault(name.casefold(), name)) != name:
+            raise table.error(int((labels == name).argmax()), column, f"{name!r} is also written {other!r}; use one")
+    if labels[-1].lower() in _SUMMARIES and labels[-1] not in labels[:-1]:
+        raise table.error(-1, column, "the last row sums up the others; remove it")
+
+
 def find_runs(sheet: Sheet, label: int, subject: int | None) -> list[tuple[Run, np.ndarray]]:
     """Each run with its rows. It also ends where the clock pauses or starts again."""
     table, columns = sheet.table, sheet.columns
-    sessions = [names_in(table, column) for column in columns.roles.get("recording", ())] or [names_in(table, None)]
-    recordings = functools.reduce(lambda first, second: first + "/" + second, sessions)
+    # A file's name on each row is that of a frame, and does not set it apart from its neighbours.
+    sessions = filter(is_steady, (names_in(table, column) for column in columns.roles.get("recording", ())))
+    recordings = functools.reduce(lambda first, second: first + "/" + second, sessions, names_in(table, None))
     facts = [names_in(table, label), names_in(table, subject), recordings, names_in(table, columns.first("split"))]
+    _check_labels(table, label, facts[0])
     times, frame = row_times(table, columns, of_poses=sheet.modality == "skeleton"), columns.first("frame")
     frames = None if frame is None or "joint" in columns.roles else table.numbers([frame])[:, 0]
 
-    rows, tracks, moments = (
-        np.arange(len(table.rows)),
-        names_in(table, columns.first("track")),
-        frames if times is None else times,
-    )
+    rows, tracks = np.arange(len(table.rows)), names_in(table, columns.first("track"))
+    moments = frames if times is None else times
     ends = np.zeros(len(rows) - 1, bool)
     if moments is not None and (~_changes(moments) & _changes(tracks) & _changes(facts[0])).any():
         rows = np.argsort(tracks.astype(str), kind="stable")  # each body has labels of its own
@@ -124,9 +134,7 @@ def find_runs(sheet: Sheet, label: int, subject: int | None) -> list[tuple[Run, 
     if times is not None and len(steps := np.diff(times[rows])):
         ends |= (steps < -LONGEST_STEP_BACK) | (steps > max(_PAUSE, 10 * np.median(steps)))
     if sheet.modality == "inertial" and 2 * ends.sum() > len(rows):
-        raise table.error(
-            1, label, "most runs of one label are a single row; are the rows shuffled, or are they windows?"
-        )
+        raise table.error(1, label, "most runs of one label are a single row; are the rows shuffled?")
     runs = [(Run(*(names[part[0]] for names in facts)), part) for part in np.split(rows, np.flatnonzero(ends) + 1)]
     return [(run, part) for run, part in runs if run.label]
 

@@ -33,10 +33,12 @@ def modality_of_table(table: Table) -> str:
     names = [table.name(column) for column in columns.features if is_named(table, column)]
     narrow = len(columns.features) < NARROWEST_SKELETON
     sensors = sum(is_motion(channel_name(name)) for name in names)
+    lengths = sum(QUANTITY.get(split_unit(name)[1] or table.unit) == "length" for name in names)
+    if 2 * lengths > len(names) and not sensors:
+        return "skeleton"
     with contextlib.suppress(InputError):
         joints = find_joints(table.origin, table.header, columns.features) if table.header else {}
-        lengths = any(QUANTITY.get(unit) == "length" for unit in (table.unit, *(split_unit(n)[1] for n in names)))
-        if joints and (names_a_body(joints) or "joint" in columns.roles or (lengths and not sensors)):
+        if joints and (names_a_body(joints) or "joint" in columns.roles):
             return "skeleton"
         if len(joints) > 1 and not (sensors or narrow):
             return "skeleton"

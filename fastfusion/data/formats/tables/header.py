@@ -126,7 +126,7 @@ def _joined(groups: Row, row: Row, channels: dict[int, re.Match[str]]) -> list[s
 
 
 def _holds_units(row: Row) -> bool:
-    cells = list(itertools.islice(filled(row), 12))
+    cells = [cell for cell in itertools.islice(filled(row), 12) if cell != "-"]
     return not any(map(NUMBER.fullmatch, cells)) and 2 * sum(map(bool, map(as_unit, cells))) > len(cells)
 
 

@@ -19,6 +19,7 @@ from fastfusion.data.formats.names import (
 from fastfusion.data.formats.signals import Signal
 from fastfusion.data.formats.tables.clock import LONGEST_STEP_BACK, RESTART, row_times, time_column
 from fastfusion.data.formats.tables.columns import Columns, is_named, pick, sort_columns
+from fastfusion.data.formats.tables.header import NUMBER, filled
 from fastfusion.data.formats.tables.table import Table
 from fastfusion.data.formats.tables.trends import ENOUGH_ROWS, book_of, curves, is_steady, is_whole, rises, unevenness
 from fastfusion.data.formats.tables.units import QUANTITY, split_unit
@@ -64,6 +65,8 @@ def _named_channels(table: Table, candidates: list[int], names: list[str], of_ru
     known += [column for column, name in enumerate(names) if name in of_run and column not in known]
     channels = list(known)
     for column in (column for column in candidates if column not in known and not (known and of_run)):
+        if known and not any(map(NUMBER.fullmatch, filled(table.rows[:, column]))):
+            continue  # such as a serial number
         values = table.numbers([column])[:, 0]
         values = values[np.isfinite(values)]
         if len(values) < ENOUGH_ROWS and not known:
@@ -103,7 +106,7 @@ def _unnamed_channels(table: Table, candidates: list[int]) -> list[int]:
         return channels or candidates
 
     # A label may stand among the channels too. An axis that is dead reads 0.
-    whole = [column for column in channels if values[column][0] % 1 == 0 and is_whole(values[column])]
+    whole = [column for column in channels if values[column][0].is_integer() and is_whole(values[column])]
     whole = [column for column in whole if 2 * len(whole) < len(channels) and values[column].any()]
     suspects = [column for column in whole if book(column)]
     if len(channels) % 3:

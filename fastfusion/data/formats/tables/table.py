@@ -189,7 +189,7 @@ def _split(lines: list[str], enough: int | None) -> tuple[list[Row], list[int], 
     head = list(itertools.islice(filter(str.strip, lines), LONGEST_PREAMBLE + _HEAD_ROWS))
     delimiter = _delimiter(head[:4] + head[4:][-16:])
     numbers: Sequence[int] = range(1, len(lines) + 1)
-    if delimiter == "," and all(line.rstrip().endswith(";") for line in head[-3:]):
+    if delimiter == "," and 2 * sum(line.rstrip().endswith(";") for line in head[-9:]) > len(head[-9:]):
         # A semicolon ends each row, and a line may hold several.
         numbers = [number for number, line in enumerate(lines, 1) for _ in range(line.count(";") + 1)]
         lines = [row for line in lines for row in line.split(";")]

@@ -11,7 +11,7 @@ _MANY_ROWS = 50  # a measurement does not rise for so long, unless along a curve
 
 
 def is_whole(values: np.ndarray) -> bool:
-    return not (values % 1 > 0).any()
+    return bool(((values == np.round(values)) | np.isnan(values)).all())
 
 
 def is_steady(values: np.ndarray) -> bool:
