@@ -59,25 +59,28 @@ class Source:
         return f"{self}:{stamp(self.path)}"
 
     def open(self) -> IO[bytes]:
-        with blaming(self, KeyError, ValueError):
-            if self.member is not None:
-                archive = _archive(self.path)
-                return io.BytesIO(archive[self.member]) if isinstance(archive, dict) else archive.open(self.member)
-            if self.path.exists() and not self.path.is_file():
-                raise InputError(f"{self}: expected a file")
-            return self.path.open("rb")
+        return self._opened()[0]
 
     def size(self) -> int:
-        with blaming(self, KeyError, ValueError):
-            if self.member is None:
-                return self.path.stat().st_size
-            archive = _archive(self.path)
-            return len(archive[self.member]) if isinstance(archive, dict) else archive.getinfo(self.member).file_size
+        file, size = self._opened()
+        file.close()
+        return size
 
     def read_bytes(self, most: int = MAX_FILE_BYTES) -> bytes:
-        with blaming(self), self.open() as file:
-            check_size(self, size := self.size())
+        file, size = self._opened()
+        with blaming(self), file:
+            check_size(self, size)
             return file.read(min(size, most))
+
+    def _opened(self) -> tuple[IO[bytes], int]:
+        with blaming(self, KeyError, ValueError):
+            if self.member is None:
+                if not stat.S_ISREG((status := self.path.stat()).st_mode):
+                    raise InputError(f"{self}: expected a file")
+                return self.path.open("rb"), status.st_size
+            if isinstance(archive := _archive(self.path), dict):
+                return io.BytesIO(archive[self.member]), len(archive[self.member])
+            return archive.open(self.member), archive.getinfo(self.member).file_size
 
     def head(self) -> bytes:
         """The first bytes, to tell a format by. A file that cannot be read has none, and is blamed later."""

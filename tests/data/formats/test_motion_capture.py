@@ -39,7 +39,9 @@ Frame Time: 0.05
 """
 
 
-@pytest.mark.parametrize("text", [BVH, "\ufeff" + BVH.replace("\n", "\r\n").replace("\t", "  ") + "\r\n"])
+@pytest.mark.parametrize(
+    "text", [BVH, BVH.replace("\n", "\r"), "\ufeff" + BVH.replace("\n", "\r\n").replace("\t", "  ") + "\r\n"]
+)
 def test_bvh_rotations_become_positions(tmp_path, text):
     recording = FileReader().skeleton(data.Source(write(tmp_path / "a.bvh", text)))
     root, back = Rotation.from_euler("ZXY", [10, 20, 30], True), Rotation.from_euler("YXZ", [40, 50, 60], True)

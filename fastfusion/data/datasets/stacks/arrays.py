@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -21,7 +20,12 @@ from fastfusion.data.formats import npy
 from fastfusion.data.formats.names import words
 from fastfusion.errors import InputError
 
-_ROLES = {"clips": r"x|data", "labels": r"y|labels?|targets?", "subjects": r"subjects?|groups"}
+# A later word outweighs an earlier one, as in y_data.
+_ROLES = {
+    **dict.fromkeys(("x", "data"), "clips"),
+    **dict.fromkeys(("y", "label", "labels", "target", "targets"), "labels"),
+    **dict.fromkeys(("subject", "subjects", "groups"), "subjects"),
+}
 _MOST_SHIFTS = 32
 
 
@@ -38,12 +42,9 @@ def _stacks(sources: Collection[Source]) -> list[_Stack]:
     groups: dict[tuple[str, ...], dict[str, Source]] = defaultdict(dict)
     for source in sources:
         name = words(source.stem) if source.suffix == ".npy" else []
-        # The order lets X_data be clips, and y_data labels.
-        for role, pattern in reversed(_ROLES.items()):
-            if any(re.fullmatch(pattern, word) for word in name):
-                rest = [word for word in name if not re.fullmatch("|".join(_ROLES.values()), word)]
-                groups[source.folder, source.folder_name, *rest][role] = source
-                break
+        if roles := [role for word, role in _ROLES.items() if word in name]:
+            rest = [word for word in name if word not in _ROLES]
+            groups[source.folder, source.folder_name, *rest][roles[-1]] = source
     return [
         _Stack(next(filter(None, map(side_named, reversed(key[1:]))), None), **roles)
         for key, roles in groups.items()
@@ -64,10 +65,10 @@ def _find(place: Place) -> list[_Stack]:
     elif place.file:
         stacks = [s for s in _stacks([*map(Source, _beside(place.path))]) if s.clips == place.file]
     else:
-        stacks = _stacks(place.tree.values())
         # Beside class folders, such arrays are a copy. Within them, x.npy and y.npy are axes.
         if place.is_unpacked and not all(side_named(source.folder_name) for source in place.clips_in_folders):
             return []
+        stacks = _stacks(place.tree.values())
     return stacks if any(stack.labels for stack in stacks) else []
 
 

@@ -14,7 +14,7 @@ from fastfusion.data.formats.skeletons.people import with_joint_names
 from fastfusion.files import blaming
 from fastfusion.layouts import MAX_JOINTS
 
-_MOTION = re.compile(r"^\s*MOTION\s+Frames\s*:\s*([0-9]+)\s+Frame\s+Time\s*:\s*(\S+)", re.IGNORECASE | re.MULTILINE)
+_MOTION = re.compile(r"\bMOTION\s+Frames\s*:\s*([0-9]+)\s+Frame\s+Time\s*:\s*(\S+)", re.IGNORECASE)
 _KEYWORD = re.compile(r"(?<![^\s{}])(ROOT|JOINT|End\s+Site|OFFSET|CHANNELS)(?![^\s{}])|([{}])", re.IGNORECASE)
 
 
