@@ -19,6 +19,9 @@ class Hints(ColumnChoices):
     sensors: tuple[str, ...] = field(default=(), kw_only=True)  # the channels of a trained model
 
 
+FramesReader = Callable[[str, Mapping[int, Source], Hints], Recording]
+
+
 @dataclass(frozen=True)
 class FileFormat:
     """A reader for each modality that the format can hold. Readers raise InputError, naming the file.
@@ -37,5 +40,16 @@ class FileFormat:
     read_rgb: Callable[[Source], Video] | None = None
     sniff_modality: Callable[[Source], str] | None = None
     recognises: Callable[[Source], bool] = lambda _source: True
-    read_frames: Callable[[str, Mapping[int, Source], Hints], Recording] | None = None
+    read_frames: FramesReader | None = None
     holds_frame: Callable[[Source], bool | None] = lambda _source: False
+
+    @staticmethod
+    def of_frames(suffix: str, read_frames: FramesReader, recognises: Callable[[Source], bool]) -> "FileFormat":
+        """A format whose every file is one frame. Given alone, it is a clip of that frame."""
+        return FileFormat(
+            (suffix,),
+            lambda source, hints: read_frames(str(source), {0: source}, hints),
+            recognises=recognises,
+            read_frames=read_frames,
+            holds_frame=recognises,
+        )

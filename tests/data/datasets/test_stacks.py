@@ -66,6 +66,12 @@ def test_skeletons_in_the_usual_orders(tmp_path, arrange):
     assert same_clips(data.load(stack(tmp_path / "stack", arrange(clips), np.sort(LABELS))), expected)
 
 
+def test_two_persons_in_st_gcns_order(tmp_path):
+    clips = np.stack([[person(seed + other, channels="xyz") for other in (0, 9)] for seed in range(4)])
+    usual, st_gcn = stack(tmp_path / "a", clips), stack(tmp_path / "b", clips.transpose(0, 4, 2, 3, 1))
+    assert same_clips(data.load(st_gcn), data.load(usual))
+
+
 def test_overlapping_windows_and_subjects_stay_on_one_side(tmp_path):
     windows = np.stack([signal[start : start + 20] for signal in SIGNALS for start in (0, 10, 20)])
     dataset = data.load(stack(tmp_path, windows, LABELS.repeat(3)), test_share=0.5)

@@ -34,10 +34,4 @@ def _read_frames(origin: str, files: Mapping[int, Source], _hints: Hints) -> Rec
     return with_usual_layout(recording, "openpose25", "openpose18")
 
 
-FORMAT = FileFormat(
-    (".json",),
-    lambda source, hints: _read_frames(str(source), {0: source}, hints),
-    recognises=_recognises,
-    read_frames=_read_frames,
-    holds_frame=_recognises,
-)
+FORMAT = FileFormat.of_frames(".json", _read_frames, _recognises)

@@ -58,10 +58,4 @@ def _read_frames(origin: str, files: Mapping[int, Source], hints: Hints) -> Reco
     return with_usual_layout(gather(origin, frames, "xyc" if scored else "xy"), "coco17")
 
 
-FORMAT = FileFormat(
-    (".txt",),
-    lambda source, hints: _read_frames(str(source), {0: source}, hints),
-    recognises=_recognises,
-    read_frames=_read_frames,
-    holds_frame=_recognises,
-)
+FORMAT = FileFormat.of_frames(".txt", _read_frames, _recognises)
