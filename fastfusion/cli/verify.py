@@ -63,6 +63,7 @@ def verify(
     device = _device_of_the_kernels()
     gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
 
+    from fastfusion.runtime.hardware import gpu_is_lost
     from fastfusion.verify import Verdict, all_cases, check, checks
     from fastfusion.verify.calls import cause
 
@@ -84,17 +85,15 @@ def verify(
     results: list[dict[str, Any]] = []
     typer.echo(_HEADING, err=as_json)
     for case, dtype, place, form in jobs:
-        gpu_is_lost = False
         try:
             verdict = check(case, dtype, place, form)
         except Exception as error:
             verdict = Verdict([], fault=f"{type(error).__name__}: {cause(error)}")
-            gpu_is_lost = isinstance(error, torch.AcceleratorError)
         precision = str(dtype).removeprefix("torch.")
         typer.secho(_row(case.name, form, precision, verdict), err=as_json, fg=None if verdict.passed else "red")
         names = {"operator": case.operator, "case": case.label, "backend": form, "dtype": precision}
         results.append(names | _fields(verdict))
-        if gpu_is_lost:
+        if gpu_is_lost():
             typer.echo(
                 "Nothing more can run on the GPU in this process, so the other checks were not made.", err=as_json
             )

@@ -40,6 +40,16 @@ def describe(device: torch.device, dtype: torch.dtype) -> str:
     return f"{name} in {str(dtype).removeprefix('torch.')}"
 
 
+def gpu_is_lost() -> bool:
+    """Whether a kernel has crashed the GPU for this process. The error that followed may be of any library's type."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
 def arithmetic(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """Runs a forward pass in `dtype`."""
     if dtype != torch.float32:

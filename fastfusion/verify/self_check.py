@@ -19,7 +19,7 @@ from fastfusion import backend
 from fastfusion.errors import InputError
 from fastfusion.kernels.runtime import launch, tuned
 from fastfusion.kernels.runtime.tuned_table import platform
-from fastfusion.runtime.hardware import arithmetic
+from fastfusion.runtime.hardware import arithmetic, gpu_is_lost
 from fastfusion.verify.calls import cause
 from fastfusion.verify.observed import Call, calls_of
 
@@ -89,6 +89,6 @@ def _machine(device: torch.device) -> str:
 
 
 def _require_live_gpu(error: Exception, culprit: str) -> None:
-    if isinstance(error, torch.AcceleratorError):  # nothing more can run in this process, not even the reference
+    if gpu_is_lost():  # nothing more can run in this process, not even the reference
         advice = "set FASTFUSION_BACKEND=reference to train without the kernels"
         raise InputError(f"the GPU failed during the check of {culprit} ({cause(error)}); {advice}") from error

@@ -112,17 +112,18 @@ def test_each_row_is_printed_before_the_next_check_starts(monkeypatch, tmp_path)
     assert lines_so_far[:2] == [1, 2]
 
 
-@pytest.mark.parametrize(("error", "goes_on"), [(RuntimeError, True), (torch.AcceleratorError, False)])
-def test_a_case_that_raises_is_a_failed_row(error, goes_on, monkeypatch):
+@pytest.mark.parametrize("goes_on", [True, False], ids=["the GPU lives", "the GPU is lost"])
+def test_a_case_that_raises_is_a_failed_row(goes_on, monkeypatch):
     def raising(case, dtype, *rest):
         if dtype == torch.float32:
-            raise error("no such luck\nand a long story")
+            raise RuntimeError("no such luck\nand a long story")
         return check(case, dtype, *rest)
 
     monkeypatch.setattr("fastfusion.verify.check", raising)
+    monkeypatch.setattr("fastfusion.runtime.hardware.gpu_is_lost", lambda: not goes_on)
     result = CliRunner().invoke(app, ["verify", "bias_act", "--json"])
     first, *others = json.loads(result.stdout)["checks"]
-    assert (result.exit_code, first["passed"], first["fault"]) == (1, False, f"{error.__name__}: no such luck")
+    assert (result.exit_code, first["passed"], first["fault"]) == (1, False, "RuntimeError: no such luck")
     assert {row["passed"] for row in others} == ({True} if goes_on else set())
 
 

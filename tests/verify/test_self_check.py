@@ -138,8 +138,11 @@ def test_a_kernel_that_fails_only_on_the_whole_batch_is_a_fault(first_fault, mon
 
 
 def test_a_kernel_that_stops_the_gpu_ends_the_run_with_advice(first_fault, monkeypatch):
-    error = torch.AcceleratorError("CUDA error: an illegal memory access\nCompile with more checks")
+    """Triton's launcher reports it as a plain RuntimeError."""
+    error = RuntimeError("Triton Error [CUDA]: an illegal memory access\nCompile with more checks")
     monkeypatch.setattr(batch_norm_output, "run", Mock(side_effect=error))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", Mock(side_effect=torch.AcceleratorError("CUDA error")))
     with pytest.raises(InputError, match=r"batch_norm_act .*illegal memory access\); set FASTFUSION_BACKEND=reference"):
         first_fault()
 
