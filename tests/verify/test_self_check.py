@@ -189,6 +189,18 @@ def test_right_kernels_pass_and_the_weights_statistics_and_random_state_stay(cli
     assert all(parameter.grad is None for parameter in learner.model.parameters())
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+def test_a_model_that_deepcopy_refuses_is_checked_too(clips, device, monkeypatch):
+    monkeypatch.setattr(backend, "choose", lambda operator, *_: choose_only("csa", operator))
+    world, monitor = World(device), Monitor(quiet=True)
+    task, dataset, lender = prepare(tiny(*SMALL, "test=false", f"data.path={clips}"), world)
+    learner = build_learner(task, dataset, lender, world, monitor)
+    head = torch.nn.utils.weight_norm(learner.model.get_submodule(task.head))
+    with backend.without("fusions"):
+        assert check_kernels(learner, dataset, monitor) == []
+    assert head.weight_v.grad is None
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs repeat bit for bit on a CPU")
 def test_a_run_is_the_same_bit_for_bit_with_the_check_also_when_resumed(clips, tmp_path, monkeypatch):
     """Only the check takes the kernels, which keeps the runs short."""

@@ -25,7 +25,7 @@ class Learner:
     def __init__(self, task: Task, model: nn.Module, feed: Feed, world: World, dtype: torch.dtype) -> None:
         recipe, device = task.recipe, world.device
         self.task, self.model, self.feed, self.world, self.dtype = task, model, feed, world, dtype
-        self.average = copy.deepcopy(model).requires_grad_(False) if recipe.weight_average else None
+        self.average = self.copy_of_model().requires_grad_(False) if recipe.weight_average else None
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._rate = torch.zeros((), device=device)
         self._average_share = torch.zeros((), device=device)
@@ -45,6 +45,12 @@ class Learner:
     def result(self) -> nn.Module:
         """The model that gets evaluated and saved."""
         return self.model if self.average is None else self.average
+
+    def copy_of_model(self) -> nn.Module:
+        # `deepcopy` refuses a tensor that was computed from weights, such as the one that `weight_norm` keeps.
+        held = (x for module in self.model.modules() for x in vars(module).values() if isinstance(x, Tensor))
+        computed = {id(x): x.detach().clone() for x in held if not x.is_leaf}
+        return copy.deepcopy(self.model, computed).to(self.world.device)  # `to` joins an LSTM's weights for cuDNN
 
     def step(self, fetched: Inputs, labels: Tensor, number: int, rate: float) -> Tensor:
         """Takes step `number` of the run and returns [loss, accuracy] on the device, without waiting for it."""

@@ -1,6 +1,5 @@
 """Checks the kernels on a run's own model and first batch, before they touch its weights."""
 
-import copy
 from functools import partial
 
 import torch
@@ -51,7 +50,7 @@ def _rehearse(learner: Learner, dataset: Dataset) -> None:
     clips = learner.world.share(epoch_order(recipe, dataset.splits["train"], dataset.labels, 0)[0])
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         fetched = to_device(learner.feed.fetch(clips, Draw(recipe.seed)), device)
-        model = copy.deepcopy(learner.model).to(device).train()  # `to` joins an LSTM's weights again
+        model = learner.copy_of_model().train()
         with tuned_convolutions():  # cuDNN keeps the first algorithm that it chooses for a shape
             learner.loss(model, fetched, torch.from_numpy(dataset.labels[clips]).to(device))[0].backward()
         inputs, validates = learner.feed.assemble(fetched), dataset.splits["val"].size
