@@ -60,13 +60,18 @@ class Call:
     def case(self, samples: int | None = None, seed: int = 0, *, as_observed: bool = False) -> Case:
         """The call on its first samples, with noise for values: zeros or fresh weights would hide a wrong kernel.
 
-        It has every gradient, or `as_observed` only those that it had.
+        It has every gradient, or `as_observed` only those that it had. Then some tokens or samples are also absent
+        wherever it can leave any out, as they will be in a later batch.
         """
 
         def draw(name: str, value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
             value = self._cut(name, value, samples)
+            if as_observed and name == "mask":
+                return torch.rand(value.shape) < 0.8
+            if as_observed and name == "norm.sample_weight":
+                return (0.5 + torch.rand(value.shape)) * (torch.arange(len(value)) % 3 < 2)
             if value.is_meta:
                 noisy = torch.randn_like(value, dtype=torch.float32, device="cpu")
             elif value.is_floating_point():  # β and variances stay positive
@@ -76,7 +81,8 @@ class Call:
             return torch.nn.Parameter(noisy) if value.dtype == torch.float32 else noisy
 
         def drawn() -> dict[str, Any]:
-            torch.default_generator.manual_seed(seed)  # `draw_arguments` restores it
+            # `draw_arguments` restores the generator. Seed 1 is the incoming gradient's, which x must not equal.
+            torch.default_generator.manual_seed(2 * seed)
             return {name: draw(name, value) for name, value in self.arguments.items()}
 
         return Case(self.operator.name, "", drawn, buffers=_BUFFERS, fusion=partial(self._repeat, as_observed))

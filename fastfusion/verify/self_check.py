@@ -23,7 +23,7 @@ from fastfusion.runtime.hardware import arithmetic, gpu_is_lost
 from fastfusion.verify.calls import cause
 from fastfusion.verify.observed import Call, calls_of
 
-ELEMENTS = 2**20  # of a call's first argument, or else two samples: float64 takes far more memory than the step
+ELEMENTS = 2**20  # of a call's first argument, or else three samples: float64 takes far more memory than the step
 
 
 def first_fault(step: Callable[[], object], passes: Path) -> str | None:
@@ -50,7 +50,7 @@ def first_fault(step: Callable[[], object], passes: Path) -> str | None:
 def _first_of(calls: list[Call], passes: Path) -> str | None:
     machines = {device: _machine(device) for device in {call.device for call in calls}}
     for call in (call for call in calls if call.backend == "fused"):
-        samples = max(2, ELEMENTS // max(call.sample_size, 1))
+        samples = max(3, ELEMENTS // max(call.sample_size, 1))
         record = passes / hashlib.sha256((machines[call.device] + call.signature(samples)).encode()).hexdigest()
         if os.access(record, os.F_OK):
             continue

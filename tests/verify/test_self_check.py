@@ -16,6 +16,7 @@ from fastfusion.kernels.batch_norm.normalise_kernels import batch_norm_input_gra
 from fastfusion.kernels.runtime import tuned
 from fastfusion.kernels.runtime.launch import launches
 from fastfusion.kernels.temporal_shift import temporal_shift_copy
+from fastfusion.ops._dispatch import OPERATORS
 from fastfusion.runtime.distributed import World
 from fastfusion.training import trainer
 from fastfusion.training.engine.monitor import Monitor
@@ -99,6 +100,25 @@ def test_a_faulty_kernel_is_named_every_time(kernel, how, fault, dtype, first_fa
     spoil(monkeypatch, kernel, how)
     for _ in range(2):
         assert re.match(fault, first_fault(dtype))
+
+
+@pytest.mark.parametrize("operator", ["batch_norm_act", "axis_attention_packed"])
+def test_absence_is_checked_though_the_first_batch_has_none(operator, device, tmp_path, monkeypatch):
+    norm, x = nn.BatchNormAct(4).to(device), torch.randn(3, 2, 4, 3, 1, 4, device=device)
+    present, right = x.new_ones(x.shape[:3], dtype=torch.bool), OPERATORS[operator].fused
+    step, wrong = {
+        "batch_norm_act": (
+            lambda: norm(x.flatten(3).movedim(2, 1), sample_weight=x.new_ones(3)),
+            lambda x, residual, norm: right(x, residual, norm._replace(sample_weight=norm.sample_weight + 1e-9)),
+        ),
+        "axis_attention_packed": (
+            lambda: ops.axis_attention_packed(x, "time", mask=present),
+            lambda *given, **options: right(*given, **options | {"mask": present}),
+        ),
+    }[operator]
+    assert self_check.first_fault(step, tmp_path / "right") is None
+    monkeypatch.setitem(vars(OPERATORS[operator]), "fused", wrong)
+    assert re.match(f"{operator} .*out is off", self_check.first_fault(step, tmp_path / "wrong"))
 
 
 def test_a_pass_is_remembered_until_something_changes(first_fault, monkeypatch):
