@@ -1,10 +1,11 @@
 """One row of the table that drives `fastfusion verify`, the contract tests and the offline compile check."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 BFLOAT16, FLOAT32 = (torch.bfloat16,), (torch.float32,)  # for `Case.compiled_offline`
 
@@ -36,3 +37,8 @@ class Case:
     @property
     def name(self) -> str:
         return f"{self.operator}: {self.label}"
+
+
+def apart(outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Outputs of one shape get the same gradient. Here the last gets another, so that a kernel cannot mistake them."""
+    return *outputs[:-1], outputs[-1] * -0.5

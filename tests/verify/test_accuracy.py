@@ -70,6 +70,18 @@ def test_one_percent_in_a_kernels_gradient_fails_behind_an_activation(dtype, dev
     assert [error.tensor for error in verdict.errors if not error.passed] == ["dx"]
 
 
+def test_a_mix_up_of_two_outputs_gradients_fails(device):
+    operator = OPERATORS["add_layer_norm"]
+
+    def mixed_up(*given, fused=operator.fused, **options):
+        normed, total = fused(*given, **options)
+        return normed.detach() + (total - total.detach()), total.detach() + (normed - normed.detach())
+
+    with mock.patch.dict(vars(operator), fused=mixed_up):
+        verdict = check(case_named("add_layer_norm: unequal gradients"), torch.float32, device)
+    assert [error.tensor for error in verdict.errors if not error.passed] == ["dx", "dresidual", "dweight", "dbias"]
+
+
 def test_a_wrong_count_of_batches_fails(device):
     operator = OPERATORS["normalise_twice"]
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.nn import Parameter
 
-from fastfusion.verify.case import BFLOAT16, FLOAT32, Case
+from fastfusion import ops
+from fastfusion.verify.case import BFLOAT16, FLOAT32, Case, apart
 
 
 def _draw(*shape: int, stacked: bool = False, mean: float = 0.0, spread: float = 1.0) -> dict[str, Any]:
@@ -29,6 +30,7 @@ CASES = [
     _case("3×5×24", partial(_draw, 3, 5, 24), batched=("x", "residual"), compiled_offline=FLOAT32),
     _case("two stacks, float32 stream", partial(_with_float32_stream, 2, 9, 512), compiled_offline=BFLOAT16),
     _case("two stacks, one dtype", partial(_draw, 2, 9, 512, stacked=True), compiled_offline=BFLOAT16),
+    _case("unequal gradients", partial(_draw, 3, 5, 24), fusion=lambda **given: apart(ops.add_layer_norm(**given))),
     _case("prime sizes", partial(_draw, 3, 67, 37, stacked=True)),
     _case("one channel", partial(_draw, 4, 1)),
     _case("one past a tile", partial(_draw, 3, 2049), compiled_offline=(torch.float16,)),

@@ -13,28 +13,23 @@ from fastfusion.ops.fusions.normalise_twice import normalise_twice
 from fastfusion.ops.fusions.normalised_csa import normalised_csa
 from fastfusion.ops.fusions.projected_attention import projected_attention
 from fastfusion.ops.fusions.stacked_axis_attention import stacked_axis_attention
-from fastfusion.verify.case import BFLOAT16, FLOAT32, Case
+from fastfusion.verify.case import BFLOAT16, FLOAT32, Case, apart
 from fastfusion.verify.cases import batch_norm_act, csa
 
 _BUFFERS = ("running_mean", "running_var", "sample_weight", "batches", "encoding")
 
 
-def _apart(outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """The last alias gets another gradient than the one before it, so that a kernel cannot mistake them."""
-    return *outputs[:-1], outputs[-1] * -0.5
-
-
 def _normalise_twice(x: Tensor, residual: Tensor | None, **norm: Any) -> tuple[Tensor, ...]:
-    return _apart(normalise_twice(x, residual, Norm(**norm)))
+    return apart(normalise_twice(x, residual, Norm(**norm)))
 
 
 def _normalised_csa(x: Tensor, residual: Tensor | None, outputs: int = 2, **others: Any) -> tuple[Tensor, ...]:
     norm = Norm(**{name: others.pop(name) for name in Norm._fields if name in others})
-    return _apart(normalised_csa(x, list(others.values()), 1e-5, residual, norm))[:outputs]
+    return apart(normalised_csa(x, list(others.values()), 1e-5, residual, norm))[:outputs]
 
 
 def _projected_attention(outputs: int = 3, **arguments: Any) -> tuple[Tensor, ...]:
-    return _apart(projected_attention(**arguments))[:outputs]
+    return apart(projected_attention(**arguments))[:outputs]
 
 
 def _row(fusion: Callable[..., Any], label: str, draw: Callable[[], dict[str, Any]], **options: Any) -> Case:
@@ -128,7 +123,8 @@ CASES = [
         compiled_offline=BFLOAT16,
     ),
     _attention("2×2×5", (2, 2, 5, 2, 16, 16), batched=("x",)),
-    _attention("one residual, an encoding, primes", (1, 3, 37, 3, 6, 7), {"outputs": 2, "rope": False, "beta": 1.0}),
+    _attention("one residual, an encoding, primes", (1, 3, 37, 3, 6, 7), {"outputs": 2, "rope": False}),
+    _attention("fixed β", (2, 2, 5, 2, 16, 16), {"beta": 1.0}),
     _attention("one past a tile", (1, 2, 161, 1, 8, 8)),
     _attention("MAFormer, width 128", (2, 20, 150, 3, 32, 128), batched=("x",), gpu_only=True),
     _attention("MAFormer, width 256", (2, 20, 150, 3, 64, 256), gpu_only=True, compiled_offline=BFLOAT16),
