@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from fastfusion import ops, reference
 from fastfusion.kernels.runtime.launch import launches
 from fastfusion.ops._dispatch import OPERATORS, forced
+from fastfusion.runtime.graphs import capturing
 from fastfusion.verify import Case, all_cases, check, runnable
 from fastfusion.verify.accuracy import backends
 from fastfusion.verify.calls import as_tuple, differentiate, draw_arguments, function, incoming_gradient, literal
@@ -268,7 +269,7 @@ def test_graph_replay_on_a_side_stream(case):
         incoming = {y.shape: incoming_gradient(y) for y in outputs}
         assert_same_bits(differentiate(outputs, arguments), baseline(case))
         arguments = changed(draw(case), torch.ones_like)
-    with torch.cuda.graph(graph, stream=stream):
+    with capturing(graph, stream=stream):
         result = run(case, arguments, lambda y: incoming[y.shape])
     for name, x in tensors(draw(case)).items():
         arguments[name].detach().copy_(x)

@@ -35,6 +35,8 @@ def wrong_kernel(monkeypatch):
     monkeypatch.setattr(map_kernels, "activate", activate_with_unscaled_beta)
     launchers = sys.modules["fastfusion.kernels.pooled_attention"]
     monkeypatch.setattr(launchers, "map_from_scores", triton.jit(map_kernels.map_from_scores.fn))
+    with backend.without("replay"):  # on a GPU it would go around the wrong kernel, or keep it for later tests
+        yield
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
