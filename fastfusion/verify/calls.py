@@ -24,7 +24,7 @@ def draw_arguments(
     factors = Random(rounding)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        arguments = case.draw()
+        arguments = dict(case.draw())
     for name, value in arguments.items():
         if isinstance(value, Tensor) and value.is_floating_point():
             stays_float32 = isinstance(value, torch.nn.Parameter) or name in case.buffers
@@ -33,7 +33,7 @@ def draw_arguments(
             held = rounded.to(torch.promote_types(rounded.dtype, widened or dtype))
             arguments[name] = held.requires_grad_(name not in case.buffers)
         elif isinstance(value, Tensor):
-            arguments[name] = value.to(device)
+            arguments[name] = value.to(device, copy=True)
     return arguments
 
 

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -77,9 +77,10 @@ class Call:
             elif value.is_floating_point():  # β and variances stay positive
                 noisy = value.float() * (0.5 + torch.rand(value.shape)) + torch.rand(value.shape) / 64
             else:
-                return value.clone()
+                return value
             return torch.nn.Parameter(noisy) if value.dtype == torch.float32 else noisy
 
+        @cache  # the rule asks at least four times, and this is most of what a check costs beside a GPU
         def drawn() -> dict[str, Any]:
             # `draw_arguments` restores the generator. Seed 1 is the incoming gradient's, which x must not equal.
             torch.default_generator.manual_seed(2 * seed)
