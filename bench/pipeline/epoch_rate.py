@@ -54,6 +54,7 @@ def random_dataset(layout_name: str, persons: int, clips: int) -> data.Dataset:
         format=data.ClipFormat(layout, persons=persons),
         skeleton=data.ClipStore.from_arrays(arrays),
         inertial=None,
+        subjects=None,
         labels=random.integers(0, len(small.classes), clips),
         splits={"train": np.arange(clips), "val": np.arange(0), "test": np.arange(0)},
     )

@@ -17,6 +17,7 @@ import torch
 from bench.harness.machine import DEVICE, release_memory
 from bench.harness.results import FAILED, NOT_RUN, OK, OURS, Row
 from bench.qualify.jobs import Job
+from bench.qualify.self_checks import self_check_jobs
 from fastfusion import verify
 from fastfusion.verify.calls import differentiate, draw_arguments, fused
 
@@ -64,7 +65,7 @@ def verify_jobs(toy: bool) -> Iterator[Job]:
         ]
         for operator, covers in operators(toy).items()
     ]
-    return filter(None, chain.from_iterable(zip_longest(*by_operator)))
+    return filter(None, chain.from_iterable(zip_longest(*by_operator, self_check_jobs(toy))))
 
 
 def _sanitize(tool: str, operator: str) -> Iterator[Row]:

@@ -4,7 +4,7 @@ from bench.qualify import checks, gpu_tests, timings
 from bench.qualify.jobs import Stage
 
 STAGES = (
-    Stage("verify", "Every check of `fastfusion verify`", checks.verify_jobs),
+    Stage("verify", "Every check of `fastfusion verify`, and the check before training", checks.verify_jobs),
     Stage("tests", "The tests that use a GPU", gpu_tests.test_jobs),
     # Its peers compile for minutes, so they must start at once to end within a short run.
     Stage("step", "MAFormer's training step against its peers", timings.step_jobs, head_start=0.25),

@@ -14,7 +14,9 @@ from bench.harness.results import FAILED, NOT_RUN, OK, OURS, PUBLISHED, ROOT, Ro
 from bench.qualify import checks
 from bench.qualify.command import main
 from bench.qualify.ledger import JOB
+from bench.qualify.self_checks import self_check_jobs
 from bench.qualify.stages import STAGES
+from fastfusion.errors import InputError
 
 ORDER = ["verify", "tests", "step", "fusions", "replay", "operators", "sweep", "sanitizer", "tuner", "models"]
 
@@ -59,6 +61,15 @@ def test_the_full_sized_jobs_can_be_sent_and_told_apart(jobs):
     for job in jobs:
         pickle.loads(pickle.dumps(job.work))
         assert any(name.startswith("fastfusion/") for name in sources.files(job.covers)), job.key
+
+
+def test_an_alarm_of_the_check_before_training_fails_its_job(monkeypatch):
+    """At full size, so that this also shows that each recipe and its data fit together."""
+    monkeypatch.setattr("fastfusion.verify.self_check.first_fault", lambda *_: "csa: dx is off")
+    monkeypatch.setattr("fastfusion.backend.takes_kernels", lambda x: True)
+    for job in self_check_jobs(False):
+        with pytest.raises(InputError, match="csa: dx is off"):
+            list(job.work())
 
 
 def test_the_tests_stage_leaves_out_what_needs_no_gpu(jobs):
