@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fastfusion import data
+from fastfusion.data.formats.durations import check_durations
 from fastfusion.data.loading.single import read_raw
 from fastfusion.errors import InputError
 from fastfusion.inference.predictor import CHUNK, NOBODY, Prediction, Predictor, RawClip
@@ -77,6 +78,7 @@ class SlidingWindow:
         tracks = {m: getattr(read_raw({m: part}, self._tasks[m].format), m) for m, part in given.items()}
         if self._main not in tracks:
             raise InputError(f"a sliding window needs the recording's {self._main}")
+        check_durations(data.RawClip(**tracks))
         timeline = Timeline.of(tracks, self._main, self.fps)
         if timeline.clock is None:
             windows = timeline.windows(self.window, self.stride)

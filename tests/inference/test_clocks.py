@@ -160,6 +160,16 @@ def test_modalities_meet_by_their_clocks(both, poses, signal, tmp_path):
     )
     assert [span.confidence for span in early] == pytest.approx([span.confidence for span in on_time], abs=1e-5)
     assert all(span.label for span in early)
+    with pytest.raises(InputError, match=r"lasts 6\.0 s, but .* lasts 3\.0 s"):
+        slider.scan({"skeleton": skeleton, "inertial": save(tmp_path / "imu.csv", np.arange(150) / 50, signal)})
+
+
+def test_a_gap_in_one_modality_does_not_stop_the_scan(both, poses, signal, tmp_path):
+    frames, samples = np.arange(180) / 30, np.arange(300) / 50
+    for skeleton, sensor in [(np.delete(frames, range(45, 90)), samples), (frames, np.delete(samples, range(50, 150)))]:
+        files = save(tmp_path / "pose.csv", skeleton, poses), save(tmp_path / "imu.csv", sensor, signal)
+        spans = SlidingWindow(both, window="3s", stride="3s").scan(dict(zip(both.modalities, files, strict=True)))
+        assert bounds(spans) == [(0, 3), (3, 6)]
 
 
 def test_sliding_and_live_prediction_give_the_notes_of_predict(trained, predictor, poses, tmp_path, capsys):

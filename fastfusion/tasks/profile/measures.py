@@ -1,4 +1,7 @@
-"""What is measured in a cleaned clip, and the words for a measure that is unlike the training clips'."""
+"""What is measured in a cleaned clip, and the words for a measure that is unlike the training clips'.
+
+Saved runs hold the spread of each measure under its name, so a measure that changes needs a new name.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
