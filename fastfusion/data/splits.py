@@ -133,6 +133,8 @@ def _hash(content: bytes | memoryview) -> int:
 
 
 def _without_padding(recording: Recording) -> np.ndarray:
+    if recording.frames and (np.abs(recording.values[:, -1]) > 0).any((1, 2)).all():
+        return np.ascontiguousarray(recording.values)
     filled: np.ndarray = np.any(np.abs(recording.values).reshape(*recording.values.shape[:2], -1) > 0, -1)
     frames = np.flatnonzero(filled.any(0)).max(initial=-1) + 1
     return np.ascontiguousarray(recording.values[filled.any(1), :frames])

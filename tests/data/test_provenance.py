@@ -154,3 +154,10 @@ def test_numbers_in_a_manifest_stay_as_they_are_written(tmp_path):
     rows[0][0] = "1"
     with pytest.raises(InputError, match="'001' is also written '1'"):
         data.load(write(tmp_path / "list.csv", csv_text(rows, ["label", "skeleton", "volunteer"])))
+
+
+def test_numbers_in_labelled_rows_stay_as_they_are_written(tmp_path):
+    values = iter(np.random.default_rng(0).normal(size=(120, 3)).tolist())
+    rows = [[subject, label, *next(values)] for subject in ("01", "02") for label in ("001", "002") for _ in range(30)]
+    dataset = data.load(write(tmp_path / "all.csv", csv_text(rows, ["user", "activity", "acc_x", "acc_y", "acc_z"])))
+    assert dataset.classes == ("001", "002") and dataset.subjects.tolist() == ["01", "01", "02", "02"]

@@ -94,6 +94,12 @@ class _Manifest:
         )
         self.header = table.header or []
         self.roles = _roles(self.header)
+        self._located = functools.cache(self._locate)
+        self._file_columns = [
+            (role, column)
+            for role in _FILE_COLUMNS
+            for column in sorted(self.roles.get(role, ()), key=lambda column: sensor_rank(self.header[column]))
+        ]
         if "label" not in self.roles or not any(role in self.roles for role in _FILE_COLUMNS):
             raise InputError(
                 f"{source}: a manifest's first row must name the columns label and skeleton, inertial or rgb; "
@@ -111,20 +117,21 @@ class _Manifest:
                 raise table.error(row, 0, "the header is repeated")
 
     def names(self, role: str, *, required: bool = True) -> list[str | None]:
-        """A column of names as they are written, but for a spreadsheet's 1.0. The subjects 1 and 01 are the same."""
+        """A column of names as they are written, but for a spreadsheet's 1.0. Two spellings of one are refused."""
         if role not in self.roles or not (required or any(self.table.texts(self.roles[role][0]))):
             return [None] * len(self.table.rows)
-        column, names, spellings = self.roles[role][0], list[str](), dict[str, str]()
-        for row, text in enumerate(self.table.texts(column)):
+        column, names, spellings = self.roles[role][0], dict[str, str](), dict[str, str]()
+        texts = list(self.table.texts(column))
+        for text in dict.fromkeys(texts):
             name = re.sub(r"^([0-9]+)[.,]0*$", r"\1", " ".join(unicodedata.normalize("NFC", text).split()))
             if not name or name.lower() in ("nan", "n/a", "#n/a", "null"):  # "none" may be a class
-                raise self.table.error(row, column, f"the {role} is missing")
-            other = spellings.setdefault(plain_number(name).casefold(), name)
-            if other != name and role != "split" and (role == "label" or not name.isdecimal()):
-                raise self.table.error(row, column, f"{name!r} is also written {other!r}; use one")
-            names.append(name)
-        shortest = {plain_number(name): name for name in sorted(set(names), key=len, reverse=True)}
-        return [shortest[plain_number(name)] for name in names]
+                raise self.table.error(texts.index(text), column, f"the {role} is missing")
+            # The subjects 1 and 01 can only be one person, but those labels may be two classes.
+            other = spellings.setdefault((plain_number(name) if role == "label" else name).casefold(), name)
+            if other != name and role != "split":
+                raise self.table.error(texts.index(text), column, f"{name!r} is also written {other!r}; use one")
+            names[text] = name
+        return [names[text] for text in texts]
 
     def side(self, row: int, name: str | None) -> str | None:
         if name is not None and not side_named(name):
@@ -133,12 +140,11 @@ class _Manifest:
 
     def files(self, row: int) -> Files:
         files: dict[str, list[Source]] = defaultdict(list)
-        for role in _FILE_COLUMNS:
-            for column in sorted(self.roles.get(role, ()), key=lambda column: sensor_rank(self.header[column])):
-                cell = self.table.rows[row][column]
-                for text in filter(None, map(str.strip, re.split("[;|]", cell) if role == "inertial" else [cell])):
-                    source = self._locate(text)
-                    files[self._modality(source) if role == "path" else role].append(source)
+        for role, column in self._file_columns:
+            cell = self.table.rows[row][column]
+            for text in filter(None, map(str.strip, re.split("[;|]", cell) if role == "inertial" else [cell])):
+                source = self._located(text)
+                files[self._modality(source) if role == "path" else role].append(source)
         if not files:
             raise InputError(f"{self.source}: line {self.table.lines[row]} names no file")
         return tuple((modality, tuple(sources)) for modality, sources in files.items())
@@ -235,7 +241,7 @@ def _ties(files: list[Files], spans: list[Span | None], recordings: list[str | N
     Those are the rows that use one of its files, or another sensor's file of the same name. A recording column
     overrides that, but not for spans that overlap.
     """
-    ties: list[list[Hashable]] = [[recording] if recording else [] for recording in recordings]
+    ties: list[list[Hashable]] = [[plain_number(recording)] if recording else [] for recording in recordings]
     known_by, users = functools.cache(_identities), defaultdict(list)
     for row, (own, span) in enumerate(zip(files, spans, strict=True)):
         extent = (span.start, span.end) if span and recordings[row] else (0, math.inf)
@@ -253,8 +259,8 @@ def _ties(files: list[Files], spans: list[Span | None], recordings: list[str | N
 
 
 def _identities(source: Source) -> list[str]:
-    real_path = os.path.realpath(str(source))
-    if sensor_rank(source.stem) == len(SENSORS):
+    real_path = str(source) if source.member else os.path.realpath(source.path)
+    if not SENSOR_WORD.search(source.stem) or sensor_rank(source.stem) == len(SENSORS):
         return [real_path]
     return [real_path, f"{source.folder}\0{without_modality(source.stem, or_rate=True)}"]
 

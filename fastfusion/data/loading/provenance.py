@@ -9,7 +9,7 @@ from fastfusion.data.core.catalogue import Entry
 from fastfusion.data.core.options import SplitBy
 from fastfusion.data.datasets.sides import side_named
 from fastfusion.data.formats.names import MODALITY_WORDS, words
-from fastfusion.data.splits import PERSON_WORDS, Suspicion
+from fastfusion.data.splits import PERSON_WORDS, Suspicion, plain_number
 
 _WORD_START = r"(?:(?<![a-zA-Z])|(?<=[a-z])(?=[A-Z]))"
 _PERSON = re.compile(rf"{_WORD_START}(?i:(?:{PERSON_WORDS})(?:[-_ ]?id)?)[-_ ]?0*([0-9]+)")
@@ -38,7 +38,7 @@ def source_of(name: str) -> str:
 
 def provenance_of(entries: list[Entry], split_by: SplitBy | None, *, is_benchmark: bool) -> Provenance:
     """Names that surely give everyone's subject are used. Those that only may are used if `split_by` says so."""
-    names, subjects, notes = [entry.name for entry in entries], [entry.subject or "" for entry in entries], list[str]()
+    names, subjects, notes = [entry.name for entry in entries], _given_subjects(entries), list[str]()
     if is_benchmark:  # its reader has said all that its names hold
         return Provenance(subjects if all(subjects) else None, [entry.recording or entry.name for entry in entries])
     if not all(subjects):
@@ -63,6 +63,13 @@ def provenance_of(entries: list[Entry], split_by: SplitBy | None, *, is_benchmar
         return Provenance(None, recordings, Suspicion(subjects, reason))
     notes = [f"Clips that name no subject are never held out: {subjects.count(''):,}."] * ("" in subjects)
     return Provenance(subjects, _recordings(entries, names, subjects), notes=notes)
+
+
+def _given_subjects(entries: list[Entry]) -> list[str]:
+    """As they are written, or "". One that is written both 1 and 01 gets the shorter form."""
+    plain = {subject: plain_number(subject) for subject in {entry.subject or "" for entry in entries}}
+    shortest = {plain[subject]: subject for subject in sorted(plain, key=len, reverse=True)}
+    return [shortest[plain[entry.subject or ""]] for entry in entries]
 
 
 def _without_class(name: str, label: str) -> str:

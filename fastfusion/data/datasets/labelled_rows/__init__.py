@@ -28,7 +28,6 @@ from fastfusion.data.formats.names import MODALITY_WORDS, sensor_rank
 from fastfusion.data.formats.registry import FileReader
 from fastfusion.data.formats.tables.columns import BY_FOLDER, is_named, pick, sort_columns
 from fastfusion.data.formats.tables.table import SUFFIXES, read_table
-from fastfusion.data.splits import plain_number
 from fastfusion.errors import InputError
 
 _FILES_EXAMINED = 3
@@ -142,7 +141,7 @@ def _entries(
                 run.label,
                 {sheet_of(file).modality for file, _ in parts},
                 functools.partial(read_run, reader, sheet_of, parts),
-                subject=plain_number(run.subject) or None,
+                subject=run.subject or None,
                 recording="/".join(filter(None, (names[0], run.subject, run.recording, run.side))),
                 split=_side(sheet_of(name).source, name, run.side),
             )
