@@ -57,7 +57,7 @@ class Body:
 
     def where_seen(self) -> "Body | None":
         """Without the frames in which all joints are missing, or None if those are all."""
-        body = self[~self.missing.all(1)] if self.missing.any() else self
+        body = self[np.any(~self.missing, axis=1)] if self.missing.any() else self
         return body if len(body.frames) else None
 
     @staticmethod
