@@ -11,7 +11,7 @@ from fastfusion.data.cleaning.skeleton import fit_skeleton
 from fastfusion.errors import InputError
 from fastfusion.runs.folder import Run
 from tests.data.bodies import performance, sensor_channels
-from tests.data.files import person, write
+from tests.data.files import column_names, csv_text, person, write
 from tests.tiny_runs import train
 
 SHUFFLED = np.random.default_rng(0).permutation(20)
@@ -117,3 +117,24 @@ def test_any_joints_train_predict_and_fine_tune(tmp_path, joints):
     assert Run.open(tmp_path / "run").task.format.layout == Run.open(tmp_path / "tuned").task.format.layout == found
     assert len(joints) == 2 or data.load(second).format.layout != found
     assert training.Predictor(tmp_path / "run").predict(first / "a" / "0.npy").label in ("a", "b")
+
+
+def test_tables_may_list_their_own_joints_in_any_order(tmp_path):
+    names = np.array(["hind_left", "hind_right", "tail", "snout", "rump"])
+    clip = performance(3)[:, [14, 18, 0, 3, 1]]
+    for number, order in enumerate([[0, 1, 2, 3, 4], [4, 2, 0, 3, 1]]):
+        header = column_names(names[order], "xyz", "{joint}_{channel}")
+        write(tmp_path / "ab"[number] / "skeleton.csv", csv_text(clip[:, order], header))
+    dataset = data.load(tmp_path, test_share=0)
+    assert dataset.format.layout.joint_names == tuple(names) and dataset.format.layout.mirror == ((0, 1),)
+    assert np.array_equal(dataset.skeleton[0], dataset.skeleton[1])
+    assert np.array_equal(
+        data.read_clips([tmp_path / "b/skeleton.csv"], dataset.format).skeleton[0], dataset.skeleton[0]
+    )
+
+
+@pytest.mark.parametrize("layout", [layouts.MSR20, layouts.KINECT20], ids=lambda layout: layout.name)
+def test_a_file_name_of_msr_action3d_does_not_outweigh_the_bones(tmp_path, layout):
+    rows = np.pad(performance(1, layout).reshape(-1, 3), [(0, 0), (0, 1)], constant_values=1)
+    path = write(tmp_path / "a01_s01_e01_skeleton3D.txt", csv_text(rows, delimiter=" "))
+    assert data.load(path).format.layout == layout

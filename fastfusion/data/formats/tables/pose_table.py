@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 
+from fastfusion.data.core.anatomy import Anatomy
 from fastfusion.data.core.limits import check_shape
 from fastfusion.data.core.recording import Recording, skeleton_recording
 from fastfusion.data.formats.format import Hints
@@ -88,7 +89,10 @@ def _read_stacked(table: Table, columns: Columns, hints: Hints) -> Recording:
             f"{joints or 'its'} joints. Is the file cut short, or data.layout wrong?"
         )
     recording = skeleton_recording(table.origin, rows.reshape(-1, joints, columns.size))
-    return dataclasses.replace(recording, layout=MSR20) if _is_msr(table, columns) else recording
+    # Other sets name their files in the same way.
+    if _is_msr(table, columns) and not Anatomy([recording.values[0, ..., :3]]).contradiction(MSR20):
+        return dataclasses.replace(recording, layout=MSR20)
+    return recording
 
 
 def _is_msr(table: Table, columns: Columns) -> bool:
