@@ -21,7 +21,7 @@ from fastfusion.training.engine.monitor import Monitor
 from fastfusion.training.engine.rehearsal import check_kernels
 from fastfusion.training.trainer import build_learner
 
-_TOY = ("batch_size=2", "precision=float32", "test=false", "input.frames=2")
+_TOY: tuple[str, ...] = ("batch_size=2", "precision=float32", "test=false", "input.frames=2")
 _TOY += ("model.widths=[8]", "model.heads=1", "model.groups=2", "model.mag=false")
 _SENSORS = ('data.modalities=["skeleton", "inertial"]',)
 
