@@ -41,7 +41,13 @@ def _tile_rows(job: Job, TILE: tl.constexpr, SHARED: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _scores(job: Job, q: tl.tensor, k: tl.tensor, queries: Rows, keys: Rows, SHARED: tl.constexpr) -> tl.tensor:
-    s = steps.scores(job, q, k, queries, keys, True)
+    if q.dtype == tl.float32 and q.shape[0] == 16:
+        # Two running sums lose less than one, which shows over so few keys. Triton would fold an addition into one.
+        even = tl.arange(0, job.WIDTH)[None, :] % 2 == 0
+        s = steps.scores(job, tl.where(even, q, 0.0), k, queries, keys, True)
+        s -= product(job, tl.where(even, 0.0, -q), k.T)
+    else:
+        s = steps.scores(job, q, k, queries, keys, True)
     if SHARED:
         s = tl.where(queries.member[:, None] == keys.member[None, :], s, -float("inf"))
     return s
