@@ -43,6 +43,13 @@ def missing_joints(values: np.ndarray, channels: str, min_confidence: float) -> 
     return missing | at_origin
 
 
+def size_of(points: np.ndarray) -> float:
+    """The RMS distance of joints [T,V,axes] from their frame's mean."""
+    points = points.astype(np.float64)
+    offsets = points - np.einsum("tvc->tc", points)[:, None] / points.shape[1]
+    return math.sqrt(np.vdot(offsets, offsets) / (len(points) * points.shape[1]))
+
+
 @dataclass(eq=False)
 class Body:
     """One body, in the frames where it is seen."""
@@ -72,7 +79,9 @@ class Body:
     @cached_property
     def _points(self) -> np.ndarray:
         """Zero where a joint is missing, so that sums skip it."""
-        return np.where(self._seen, self.poses[..., : self.axes], 0).astype(np.float64)
+        points = self.poses[..., : self.axes].astype(np.float64)
+        points[self.missing] = 0
+        return points
 
     @cached_property
     def middles(self) -> np.ndarray:
@@ -84,7 +93,9 @@ class Body:
 
     @cached_property
     def size(self) -> float:
-        """The RMS distance of the joints from their mean."""
+        """As `size_of`, for the joints that are seen."""
+        if not self.missing.any():
+            return size_of(self.poses[..., : self.axes])
         return math.sqrt(np.vdot(self._offsets, self._offsets) / np.count_nonzero(self._seen))
 
     @cached_property
@@ -103,13 +114,17 @@ class Body:
         articulation = np.sqrt(np.square((self._offsets - usual_pose) * self._seen).sum() / self._seen.sum())
         return len(self.frames) * self.size * float(articulation + _STILL_WEIGHT * self.size)
 
-    def upward(self, layout: Layout) -> np.ndarray:
-        """From the legs to the trunk, in body sizes, or zeros if either is never seen."""
+    def stands_along_y(self, layout: Layout, sign: int) -> bool:
+        """Whether the trunk is over a body's size from the legs, mostly along y, towards its + or − end."""
         if not layout.has_legs:
-            return np.zeros(self.axes)
-        members = _trunk_and_legs(layout.parts)
-        (trunk, legs), (in_trunk, in_legs) = members @ self._points.sum(0), members @ self._seen.sum(0)[:, 0]
-        return (trunk / in_trunk - legs / in_legs) / self.size if in_trunk and in_legs and self.size else 0 * trunk
+            return False
+        members, whole = _trunk_and_legs(layout.parts), not self.missing.any()
+        sums = members @ (self.poses[..., : self.axes] if whole else self._points).sum(0)
+        counts = members.sum(1) * len(self.frames) if whole else members @ self._seen.sum(0)[:, 0]
+        if not counts.all():
+            return False
+        upward = sums[0] / counts[0] - sums[1] / counts[1]
+        return bool(sign * upward[1] > 0 and np.abs(upward).argmax() == 1 and sign * upward[1] > self.size > 0)
 
     def reach(self, frames: np.ndarray | int) -> np.ndarray | float:
         """How far it can have moved in so many frames."""
@@ -129,10 +144,6 @@ def _trunk_and_legs(parts: Groups) -> np.ndarray:
     """[2,V]: 1 for the joints of each."""
     joints = np.arange(sum(map(len, parts)))
     return np.array([np.isin(joints, parts[0]), np.isin(joints, parts[3] + parts[4])], float)
-
-
-def points_down(upward: np.ndarray) -> bool:
-    return bool(upward[1] < -1 and np.abs(upward).argmax() == 1)
 
 
 def find_bodies(
@@ -165,7 +176,8 @@ def find_bodies(
             bodies.append(left)
     if len(bodies) > 1 and (rank or recording.tracks is not None):
         bodies = _rejoin([piece for body in bodies for piece in body.cut_at_jumps(crowded)])
-        bodies.sort(key=Body.prominence, reverse=True)
+        # Rounding errors must not decide between equals.
+        bodies.sort(key=lambda body: float(f"{body.prominence():.4g}"), reverse=True)
     left_out["bystanders"] = len(bodies[persons:])
     return bodies[:persons], left_out
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 
-from fastfusion.data.cleaning.actors import Body, find_bodies, points_down
+from fastfusion.data.cleaning.actors import Body, find_bodies
 from fastfusion.data.cleaning.find_layout import check_layout, choose_layout
 from fastfusion.data.cleaning.skeleton import in_order_of
 from fastfusion.data.cleaning.timing import clock_of
@@ -150,8 +150,7 @@ def _where_possible(change: Callable[[Recording], Recording], sample: Iterable[R
 def _is_y_down(layout: Layout, actors: list[Body], channels: str) -> bool:
     if not layout.has_legs:
         return channels != "xyz" or layout == HAND21  # these come from images
-    upward = [body.upward(layout) for body in actors]
-    return sum(map(points_down, upward)) > sum(points_down(-vector) for vector in upward)
+    return sum(body.stands_along_y(layout, -1) - body.stands_along_y(layout, 1) for body in actors) > 0
 
 
 def _looks_like_scores(points: np.ndarray) -> bool:

@@ -41,14 +41,15 @@ class FillSamples(Step):
     def apply(self, draft: Draft) -> None:
         origin, samples = draft.recording.origin, draft.values[0, :, 0]
         known = np.isfinite(samples)
-        if known.mean() < 0.5:
+        missing = known.size - int(np.count_nonzero(known))
+        if 2 * missing > known.size:
             raise InputError(f"{origin}: most samples are missing; is there a pause, or a stale timestamp?")
-        for channel in np.flatnonzero(~known.all(0)):
+        for channel in np.flatnonzero(~known.all(0)) if missing else ():
             rows = np.flatnonzero(known[:, channel])
             if not len(rows):
                 raise InputError(f"{origin}: sensor channel {channel + 1} has no values")
             samples[:, channel] = np.interp(np.arange(len(samples)), rows, samples[rows, channel])
-        draft.anomalies["missing_samples"] += int((~known).sum())
+        draft.anomalies["missing_samples"] += missing
         draft.check_magnitude()
 
 
@@ -57,7 +58,7 @@ def fit_inertial(recording: Recording, clip_format: ClipFormat) -> np.ndarray:
     samples, wanted = recording.values[0, :, 0], clip_format.sensors
     with blaming(recording.origin, ValueError):
         places = _places(recording.sensors, wanted, samples.shape[1], clip_format.inertial_channels)
-    samples = np.ascontiguousarray(samples[:, places])
+    samples = samples.take(places, 1)
     for channel, needed in enumerate(clip_format.sensor_units if recording.sensor_units else ()):
         stated = recording.sensor_units[places[channel]]
         if stated and needed and stated != needed:

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from fastfusion.data.cleaning.actors import Body, find_bodies, points_down
+from fastfusion.data.cleaning.actors import Body, find_bodies, size_of
 from fastfusion.data.cleaning.find_layout import are_names
 from fastfusion.data.cleaning.steps import Draft, Step
 from fastfusion.data.cleaning.timing import KeepTime
@@ -110,7 +110,7 @@ class StandardiseAxes(Step):
             draft.values[..., : form.axes] *= np.resize(form.image_size, form.axes).astype(np.float32)
         if form.y_down:
             draft.values[..., 1] = 0 - draft.values[..., 1]
-        draft.anomalies["upside_down_clips"] += points_down(actor.upward(form.body) * (-1 if form.y_down else 1))
+        draft.anomalies["upside_down_clips"] += actor.stands_along_y(form.body, 1 if form.y_down else -1)
 
 
 class Rescale(Step):
@@ -130,9 +130,7 @@ class Rescale(Step):
             if BODY_SIZE / _OTHER_UNIT < actor.glimpses.size < BODY_SIZE * _OTHER_UNIT:
                 return
             draft.anomalies["clips_not_in_metres"] += 1
-        poses = coordinates[0, actor.frames].astype(np.float64)
-        offsets = poses - np.einsum("tvc->tc", poses)[:, None] / poses.shape[1]
-        size = np.sqrt(np.vdot(offsets, offsets) / (len(poses) * poses.shape[1]))
+        size = np.float64(size_of(coordinates[0, actor.frames]))
         if not size > 1e-9:
             raise NoBodyError(f"{draft.recording.origin}: no body is seen in any frame, only a single point")
         coordinates *= BODY_SIZE / size

@@ -112,13 +112,15 @@ def _length(vectors: np.ndarray) -> np.ndarray:
 
 def _median(values: np.ndarray, axis: int) -> np.ndarray:
     """The lower median, without NaN. `np.nanmedian` is far slower, and the mean of two values may be wild."""
+    ordered = np.sort(values, axis)
+    if not np.isnan(ordered.take(-1, axis)).any():
+        return np.asarray(ordered.take((values.shape[axis] - 1) // 2, axis))
     places = np.maximum((~np.isnan(values)).sum(axis, keepdims=True) - 1, 0) // 2
-    return np.take_along_axis(np.sort(values, axis), places, axis).squeeze(axis)
+    return np.take_along_axis(ordered, places, axis).squeeze(axis)
 
 
 def _running_median(values: np.ndarray) -> np.ndarray:
     """Over the first axis. At the ends, the window stays whole."""
     width = min(_WINDOW, len(values))
-    windows = np.lib.stride_tricks.sliding_window_view(values, width, axis=0)
-    medians = np.concatenate([_median(windows[start : start + 4096], -1) for start in range(0, len(windows), 4096)])
-    return medians[np.clip(np.arange(len(values)) - width // 2, 0, len(medians) - 1)]
+    windows = np.clip(np.arange(len(values)) - width // 2, 0, len(values) - width)[:, None] + np.arange(width)
+    return np.concatenate([_median(values[windows[start : start + 4096]], 1) for start in range(0, len(values), 4096)])

@@ -52,7 +52,8 @@ class Source:
     @property
     def suffix(self) -> str:
         """In lower case."""
-        return self.name[len(self.stem) :].lower()
+        stem, dot, ending = self.name.rpartition(".")
+        return (dot + ending).lower() if stem else ""
 
     def stamp(self) -> str:
         """Text that changes when the file does."""

@@ -6,7 +6,7 @@ import math
 import tokenize
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import IO
 
 import numpy as np
@@ -15,6 +15,8 @@ from fastfusion.data.core.limits import check_size
 from fastfusion.data.core.sources import Source
 from fastfusion.errors import InputError
 from fastfusion.files import blaming
+
+_LONGEST_HEADER = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,18 @@ class Header:
 def read_header(origin: object, file: IO[bytes], kinds: str = "fiub") -> Header:
     with blaming(origin, ValueError, TypeError, SyntaxError, tokenize.TokenError, what="not a readable .npy array"):
         major, _ = np.lib.format.read_magic(file)
-        read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        header = Header(*read(file))
+        length = file.read(2 if major == 1 else 4)
+        header = _parse_header(major, length + file.read(min(int.from_bytes(length, "little"), _LONGEST_HEADER)))
     if header.dtype.kind not in kinds or min(header.shape, default=0) < 0:
         raise InputError(f"{origin}: holds {header.dtype} {list(header.shape)}, not an array of real numbers")
     return header
+
+
+@lru_cache(maxsize=1024)
+def _parse_header(major: int, content: bytes) -> Header:
+    """Parsing takes longer than reading a clip's values, and many clips have the same header."""
+    read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+    return Header(*read(io.BytesIO(content)))
 
 
 def read_values(origin: object, file: IO[bytes], header: Header) -> np.ndarray:

@@ -58,6 +58,8 @@ def combine(signals: list[Signal], rate: float = 50.0) -> Recording:
 
 def _distinct(names: list[str]) -> tuple[str, ...]:
     """Two accelerometers' channels become "1 acc x" and "2 acc x"."""
+    if len(set(names)) == len(names):
+        return tuple(names)
     counts, seen = Counter(names), Counter[str]()
     numbered = []
     for name in names:

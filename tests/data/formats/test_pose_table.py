@@ -330,3 +330,12 @@ def test_orientations_and_sensors_beside_the_joints_are_no_joints(tmp_path):
     extra = column_names(["head_orientation", "wrist_acc"], "xyz", "{joint}_{channel}")
     path = write(tmp_path / "a.csv", BY_JOINT_NAME.assign(**dict.fromkeys(extra, 0.5)).to_csv(index=False))
     assert data.modality_of(path) == "skeleton" and np.array_equal(data.read_skeleton(path), CLIP[None])
+
+
+def test_of_two_equally_prominent_people_the_first_in_the_file_comes_first(tmp_path):
+    poses = np.random.default_rng(1).uniform(10, 170, (1, 17, 2)).round(1) + np.arange(12)[:, None, None]
+    names = ["frame", "person_id", *(f"{joint}_{axis}" for joint in layouts.COCO17.joint_names for axis in "xy")]
+    for shift in range(500, 1500, 100):
+        rows = [[n, -1, *np.add(pose, [x, 0]).ravel()] for n, pose in enumerate(poses) for x in (0, shift)]
+        read = data.read_skeleton(write(tmp_path / "two.csv", csv_text(np.array(rows), names)))
+        np.testing.assert_allclose(read, [poses, np.add(poses, [shift, 0])], atol=1e-3)
