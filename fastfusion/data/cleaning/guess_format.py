@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 import numpy as np
 
 from fastfusion.data.cleaning.actors import Body, find_bodies
+from fastfusion.data.cleaning.check_channels import check_channels
 from fastfusion.data.cleaning.find_layout import check_layout, choose_layout
 from fastfusion.data.cleaning.skeleton import in_order_of
 from fastfusion.data.cleaning.timing import clock_of
@@ -50,7 +51,10 @@ def settle_format(
         if signals := list(_sample(catalogue, "inertial", modalities)):
             width = statistics.mode(signal.values.shape[-1] for signal in signals)
             names = statistics.mode([signal.sensors for signal in signals if len(signal.sensors) == width] or [()])
-            units = [signal.sensor_units for signal in signals if names and signal.sensors == names]
+            usual = [signal for signal in signals if (signal.sensors, signal.values.shape[-1]) == (names, width)]
+            if not options.sensor_columns:
+                check_channels(origin, usual)
+            units = [signal.sensor_units for signal in usual if names]
             found = dataclasses.replace(
                 found,
                 inertial_channels=width,

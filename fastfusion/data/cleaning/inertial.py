@@ -13,6 +13,9 @@ from fastfusion.data.formats.tables.units import QUANTITY, SIZE
 from fastfusion.errors import InputError
 from fastfusion.files import blaming
 
+# Words that make an acceleration another quantity: without gravity, or gravity alone.
+_OTHER_QUANTITY = frozenset({"user", "linear", "lin", "free", "body", "gravity"})
+
 
 def inertial_steps(form: ClipFormat) -> list[Step]:
     return [TakeSensors(form), FillSamples(form)]
@@ -81,7 +84,7 @@ def _places(held: tuple[str, ...], wanted: tuple[str, ...], width: int, needed_w
         ):
             raise ValueError(
                 f"has the channels {', '.join(held)}, but {', '.join(wanted)} are needed; "
-                "data.sensor_columns can choose channels that all files share"
+                "rename those that are the same, or choose channels that all files share with data.sensor_columns"
             )
     if width != needed_width:
         raise ValueError(f"has {width} sensor channels, but {needed_width} are needed; data.sensor_columns can choose")
@@ -100,9 +103,13 @@ def _by_name(have: list[frozenset[str]], need: list[frozenset[str]]) -> list[int
     spare = set(range(len(have))) - set(places.values())
     for channel, name in enumerate(need):
         if channel not in places:
-            alike = [place for place in spare if have[place] <= name or name <= have[place]]
+            alike = [place for place in spare if _says_more(have[place], name) or _says_more(name, have[place])]
             places |= {channel: alike[0]} if len(alike) == 1 else {}
     return [places[channel] for channel in range(len(need))] if len(set(places.values())) == len(need) else []
+
+
+def _says_more(name: frozenset[str], other: frozenset[str]) -> bool:
+    return other <= name and not ("acc" in other and (name - other) & _OTHER_QUANTITY)
 
 
 def _sensor(name: frozenset[str]) -> str:

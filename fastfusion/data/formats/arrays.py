@@ -87,7 +87,7 @@ def _read_frames(origin: str, files: Mapping[int, Source], hints: Hints) -> Reco
 FORMAT = FileFormat(
     (".npy",),
     lambda source, hints: skeleton_of(str(source), read_array(source), hints),
-    lambda source, _hints: [Signal(str(source), read_array(source))],
+    lambda source, hints: [Signal.of_array(str(source), read_array(source), hints.sensor_columns)],
     sniff_modality=_sniff_modality,
     read_frames=_read_frames,
     holds_frame=_holds_frame,

@@ -78,6 +78,6 @@ def _sniff_modality(source: Source) -> str:
 FORMAT = FileFormat(
     (".mat",),
     _read_skeleton,
-    lambda source, _hints: [Signal(str(source), read_variable(source, "d_iner"))],
+    lambda source, hints: [Signal.of_array(str(source), read_variable(source, "d_iner"), hints.sensor_columns)],
     sniff_modality=_sniff_modality,
 )

@@ -24,10 +24,12 @@ _SPELLINGS = (
     (r"\b(axis|axes|field|value)\b ?", ""),
     (r"\b(rotation|rot|angular|ang|gyro) (rate|velocity|vel|speed|rotation)", "gyro"),
     (r"\b(user|linear|lin|total|free)(?=acc)", r"\1 "),
+    (r"\bq ?([wxyz0-3])$", r"quat \1"),
     (rf"\b({SENSOR_WORD.pattern}|gravity|quat)(?=[xyzw]\b)", r"\1 "),
     *((rf"\b({pattern})\b", name) for pattern, name in zip(SENSORS, SENSOR_NAMES, strict=True)),
     *((rf"(^{initial} ?|\b{initial})([xyz])(?=[ 0-9]*$)", rf"{name} \2") for initial, name in _INITIALS.items()),
 )
+_ANGLES = ("roll", "pitch", "yaw", "azimuth")
 _OTHER_MOTION = re.compile(r"gravity|quat(ernion)?|orientation|attitude|rotation|rot|euler")
 _VARIETY = re.compile(r"\b(?:(?:user|linear|total) )?(?:acc|gyro|mag)\b(?: uncalibrated)?")
 
@@ -36,6 +38,12 @@ def words(name: str) -> list[str]:
     """A column's or file's name as lower-case words and numbers: "leftWrist_X (px)" gives left, wrist, x."""
     name = re.sub(r"\(.*?\)|\[[^0-9].*?\]", " ", name[:200])
     return re.findall(r"[^\W\d_]+|[0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower())
+
+
+def column_range(entry: str) -> range | None:
+    """The columns that an option gives as 4 or 4-9, counted from 1. None for a name."""
+    span = re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", entry.strip())
+    return range(int(span[1]) - 1, int(span[2] or span[1])) if span else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -57,7 +65,7 @@ def is_motion(channel: str) -> bool:
     """Whether a `channel_name` is of a sensor's axis, or of an orientation."""
     found = channel.split()
     has_axis = any(word in AXES or word.isdecimal() for word in found)
-    return (has_axis and names_a_sensor(channel)) or any(word in ("roll", "pitch", "yaw") for word in found)
+    return (has_axis and names_a_sensor(channel)) or any(word in _ANGLES for word in found)
 
 
 def names_a_sensor(channel: str) -> bool:

@@ -1,6 +1,7 @@
 """Sensor signals from one file or several, set side by side and resampled by their clocks."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from fastfusion.data.core.limits import check_shape
 from fastfusion.data.core.recording import Recording, as_float32
+from fastfusion.data.formats.names import column_range
 from fastfusion.errors import InputError
 
 _SHORTEST_PAUSE = 0.25  # seconds
@@ -27,6 +29,17 @@ class Signal:
     def __post_init__(self) -> None:
         if self.values.ndim != 2 or not self.values.size:
             raise InputError(f"{self.origin}: inertial data is [samples, channels], not {list(self.values.shape)}")
+
+    @classmethod
+    def of_array(cls, origin: str, values: np.ndarray, sensor_columns: Sequence[str]) -> "Signal":
+        """With the columns that are chosen by number, unless it has no more than that many."""
+        whole, spans = cls(origin, values), list(map(column_range, sensor_columns))
+        chosen = list(dict.fromkeys(column for span in spans for column in span or ()))
+        if not (spans and all(spans)) or values.shape[1] <= len(chosen):
+            return whole
+        if min(chosen) < 0 or max(chosen) >= values.shape[1]:
+            raise InputError(f"{origin}: has the columns 1 to {values.shape[1]}, but data.sensor_columns names others")
+        return cls(origin, values[:, chosen])
 
 
 def combine(signals: list[Signal], rate: float = 50.0) -> Recording:

@@ -114,7 +114,9 @@ def _entry(number: int, clip: Mapping[str, Part] | Part, reader: FileReader) -> 
         if "skeleton" in arrays:
             given["skeleton"] = user_array(f"clip {number}", np.asarray(given["skeleton"]))
         if "inertial" in arrays:
-            given["inertial"] = combine([Signal(f"clip {number}", np.asarray(given["inertial"]))])
+            given["inertial"] = combine(
+                [Signal.of_array(f"clip {number}", np.asarray(given["inertial"]), reader.sensor_columns)]
+            )
         return dataclasses.replace(reader.clip(files, files.keys() & modalities), **given)
 
     return Entry(str(next(iter(files.values()))[0]) if files else f"clip {number}", "", parts.keys(), read)

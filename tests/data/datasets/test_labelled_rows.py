@@ -76,7 +76,13 @@ def test_a_split_in_the_names_or_in_a_column_is_kept(tmp_path):
 
 def wisdm(user, offset):
     rows = [
-        [user, "AB"[row // 11], 9 * 10**13 + 5 * 10**7 * row, offset + 0.25, *np.round(np.sin([row, 2 * row]), 3)]
+        [
+            user,
+            "AB"[row // 11],
+            9 * 10**13 + 5 * 10**7 * row,
+            offset + 0.25 + row % 11 % 2,
+            *np.round(np.sin([row, 2 * row]), 3),
+        ]
         for row in range(22)
     ]
     return csv_text(rows).replace("\n", ";\n")
@@ -88,7 +94,7 @@ def test_wisdm(tmp_path):
         write(tmp_path / "raw" / "gyro" / f"data_{user}_gyro_watch.txt", wisdm(user, 5).replace(";\n", ";", 1))
     dataset = load(tmp_path)
     assert labels_of(dataset) == [*"ABAB"] and dataset.subjects.tolist() == ["1600", "1600", "1601", "1601"]
-    assert dataset.inertial[3].shape == (1, 26, 1, 6) and (dataset.inertial[3][..., ::3] == [1.25, 5.25]).all()
+    assert dataset.inertial[3].shape == (1, 26, 1, 6) and (dataset.inertial[3][:, 0, :, ::3] == [1.25, 5.25]).all()
     assert dataset.format.sensors[::3] == ("acc x", "gyro x")
 
 

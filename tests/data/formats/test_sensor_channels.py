@@ -96,8 +96,8 @@ def test_a_run_reads_whatever_columns_it_was_trained_on(tmp_path):
     "names",
     [
         ("rotationRate{X}", "acceleration{X}"),
-        ("motionRotationRate{X}(rad/s)", "motionUserAcceleration{X}(G)"),
-        ("angular_velocity.{x}", "linear_acceleration.{x}"),
+        ("motionRotationRate{X}(rad/s)", "accelerometerAcceleration{X}(G)"),
+        ("angular_velocity.{x}", "imu.acceleration.{x}"),
         ("Gyr{X}", "acc{x}"),
         ("wrist_g{x}", "wrist_a{x}"),
         ("{x}-axis (deg/s)", "{x}-axis (g)"),
@@ -115,6 +115,60 @@ def test_one_place_on_the_body_is_not_taken_for_another(tmp_path):
     trained = clips_of(tmp_path, FRAME.add_prefix("wrist_"))
     with pytest.raises(InputError, match=r"ankle acc x.*but wrist acc x"):
         clips_of(tmp_path, FRAME.add_prefix("ankle_"), trained.format)
+
+
+@pytest.mark.parametrize(
+    "name", ["userAcceleration.{}", "linear_acc_{}", "FreeAcc_{}", "body_acc_{}", "gravity_acc_{}"]
+)
+def test_acceleration_with_gravity_is_not_taken_for_one_without(tmp_path, name):
+    plain, other = FRAME.iloc[:, :3], pd.DataFrame(SAMPLES[:, 3:], columns=[name.format(axis) for axis in "xyz"])
+    for trained, given in ((plain, other), (other, plain)):
+        with pytest.raises(InputError, match="are needed; rename"):
+            clips_of(tmp_path, given, clips_of(tmp_path, trained).format)
+    on_wrist = clips_of(tmp_path, plain.add_prefix("wrist_")).format
+    np.testing.assert_allclose(samples_of(tmp_path, other.join(plain), on_wrist), SAMPLES[:, :3], atol=1e-6)
+
+
+@pytest.mark.parametrize("names", [["qw", "qx", "qy", "qz"], ["q0", "q1", "q2", "q3"], ["azimuth", "pitch", "roll"]])
+def test_orientations_are_channels(tmp_path, names):
+    frame = FRAME.join(pd.DataFrame(SAMPLES[::-1, : len(names)], columns=names))
+    np.testing.assert_allclose(samples_of(tmp_path, frame), frame, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "fourth", "cause"),
+    [
+        ("pitch_type", lambda label: label, "as a label does"),
+        ("acc1_timestamp_unix", lambda label: 100 * label + ROWS / 50, "like a clock"),
+        ("array", lambda label: label * (ROWS > 5), "as a label does"),
+        ("array", lambda label: 100 * label + ROWS, "like a clock"),
+        ("stacked", lambda label: label / 3, "as a label does"),
+    ],
+)
+def test_a_label_or_clock_that_passes_in_one_file_is_caught_among_several(tmp_path, name, fourth, cause):
+    labels, signals = np.arange(6) % 3, np.random.default_rng(1).normal(size=(6, 40, 3)).round(3)
+    clips = [np.c_[signal, fourth(label) + 0 * ROWS] for signal, label in zip(signals, labels, strict=True)]
+    if name == "stacked":
+        np.savez(tmp_path / "all.npz", X=clips, y=labels)
+    for number, clip in enumerate(clips * (name != "stacked")):
+        path = tmp_path / "abc"[labels[number]] / str(number)
+        if name == "array":
+            path.parent.mkdir(exist_ok=True)
+            np.save(path, clip)
+        else:
+            write(path.with_suffix(".csv"), csv_text(clip, [*FRAME.columns[:3], name]))
+    with pytest.raises(InputError, match=rf"{cause}.*data\.sensor_columns"):
+        data.load(tmp_path, cache=False)
+    dataset = data.load(tmp_path, cache=False, sensor_columns=["1-3"])
+    np.testing.assert_allclose(dataset.inertial[0][0, :, 0], signals[0], atol=1e-6)
+    for given in (clips[0], signals[0]):
+        assert np.array_equal(data.read_clips([{"inertial": given}], dataset.format).inertial[0], dataset.inertial[0])
+
+
+def test_a_dead_axis_and_a_slow_sensor_are_no_labels():
+    signals = np.random.default_rng(1).normal(size=(6, 100, 3))
+    signals[..., 1], signals[..., 2] = 0.5, signals[:, ::10, 2].repeat(10, 1)
+    assert data.read_clips([{"inertial": signal} for signal in signals]).format.inertial_channels == 3
 
 
 def test_phones_with_different_sensors_share_no_channel(tmp_path):

@@ -36,7 +36,7 @@ class Axes:
     def clip(self, origin: str, values: np.ndarray) -> RawClip:
         values = values.transpose([self.stored.index(name) for name in _USUAL_ORDER if name in self.stored])
         if self.modality == "inertial":
-            return RawClip(inertial=combine([Signal(origin, values)]))
+            return RawClip(inertial=combine([Signal.of_array(origin, values, self.hints.sensor_columns)]))
         return RawClip(arrays.skeleton_of(origin, values, self.hints))
 
 

@@ -11,6 +11,7 @@ from fastfusion.data.core.recording import RawClip
 from fastfusion.data.core.sources import Source
 from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.data.datasets.sides import describe_sides, side_named
+from fastfusion.data.formats.format import Hints
 from fastfusion.data.formats.signals import Signal, combine
 from fastfusion.errors import InputError
 from fastfusion.files import blaming
@@ -23,7 +24,7 @@ def _find(place: Place) -> list[Source]:
     return [source for source in sources if source.suffix == ".ts" and _TAG.match(source.head())]
 
 
-def _read(origin: str, channels: str, _modalities: Collection[str]) -> RawClip:
+def _read(origin: str, channels: str, hints: Hints, _modalities: Collection[str]) -> RawClip:
     with blaming(origin, ValueError):
         series = [np.array(channel.split(","), np.float64) for channel in channels.replace("?", "nan").split(":")]
     if len(set(map(len, series))) > 1:
@@ -31,10 +32,10 @@ def _read(origin: str, channels: str, _modalities: Collection[str]) -> RawClip:
     values = np.stack(series, 1)
     # Clips of unequal length are padded with missing values.
     length = np.flatnonzero(~np.isnan(values).all(1)).max(initial=0) + 1
-    return RawClip(inertial=combine([Signal(origin, values[:length])]))
+    return RawClip(inertial=combine([Signal.of_array(origin, values[:length], hints.sensor_columns)]))
 
 
-def _entries(source: Source, side: str | None) -> list[Entry]:
+def _entries(source: Source, side: str | None, hints: Hints) -> list[Entry]:
     with blaming(source, ValueError):
         lines = enumerate(map(str.strip, source.read_bytes().decode("utf-8-sig").splitlines()), 1)
     tags = {}
@@ -55,7 +56,7 @@ def _entries(source: Source, side: str | None) -> list[Entry]:
             origin, (channels, _, label) = f"{source}, line {number}", map(str.strip, line.rpartition(":"))
             if label.lower() not in classes:
                 raise InputError(f"{origin}: ends in {label[:20]!r}, which is not among the classes of @classLabel")
-            read = functools.partial(_read, origin, channels)
+            read = functools.partial(_read, origin, channels, hints)
             entries.append(Entry(f"{source.stem}[{len(entries)}]", label, ("inertial",), read, split=side))
     if not entries:
         raise InputError(f"{source}: has no clips after a line with @data")
@@ -69,8 +70,10 @@ def _catalogue(place: Place, sources: list[Source]) -> Catalogue:
         names = ", ".join(source.name for source in sources[:4])
         raise InputError(f"{place.path}: holds several problems ({names}); put one's files in a folder of their own")
     if len(sources) == 1:
-        return Catalogue("clips", _entries(sources[0], None))
-    entries = [entry for source, side in zip(sources, sides, strict=True) for entry in _entries(source, side)]
+        return Catalogue("clips", _entries(sources[0], None, place.reader))
+    entries = [
+        entry for source, side in zip(sources, sides, strict=True) for entry in _entries(source, side, place.reader)
+    ]
     entries, rule = describe_sides(place.path, entries, "files' names")
     return Catalogue("clips", entries, split_rule=rule)
 

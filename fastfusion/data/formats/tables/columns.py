@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastfusion.data.core.options import ColumnChoices
-from fastfusion.data.formats.names import words
+from fastfusion.data.formats.names import column_range, words
 from fastfusion.data.formats.tables.table import Table
 from fastfusion.data.formats.tables.trends import book_of, counts_up, is_steady, is_whole, rises
 from fastfusion.errors import InputError
@@ -141,9 +141,8 @@ def pick(
     """The columns that an option lists: by name or alias, in which * stands for anything, or as 4 or 4-9 from 1."""
     picked = []
     for entry in entries:
-        if span := re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", entry.strip()):
-            first, last = int(span[1]), int(span[2] or span[1])
-            found = list(range(first - 1, last)) if first >= 1 and last <= table.width else []
+        if (span := column_range(entry)) is not None:
+            found = list(span) if span.start >= 0 and span.stop <= table.width else []
         else:
             pattern = re.compile(".*".join(" ?".join(words(part)) for part in entry.split("*")).replace(".*", " ?.*"))
             names = enumerate(table.header or ()), enumerate(aliases)
