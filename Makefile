@@ -6,6 +6,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 demo: .venv/demo.stamp
 	$(BIN)/fastfusion train demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
+	@$(BIN)/fastfusion bench --quick csa axis_attention batch_norm
 
 test: .venv/dev.stamp
 	$(PYTEST)

@@ -1,1 +1,1 @@
-"""Benchmarks against the fastest things that a user could otherwise run: `python -m bench --help`."""
+"""Benchmarks against the fastest things that a user could otherwise run: `fastfusion bench --help`."""

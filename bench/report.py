@@ -5,15 +5,16 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bench.harness.machine import short_name
-from bench.harness.ratios import Pair, against_fastest_peer, pairs
-from bench.harness.results import OK, OURS, PUBLISHED, ROOT, SWEEP, WRONG, Row, read_csv
-from bench.harness.sources import is_stale
-from bench.harness.tables import figure, measured_on, memory, peer_name, speedups, sweep_summary, table
-from bench.models.maformer import FULL, SKIPPING
-from bench.qualify.ledger import JOB
-from bench.qualify.stages import STAGES
-from bench.qualify.summary import failures, progress, worth
+from fastfusion.bench import cpu_report
+from fastfusion.bench.harness.machine import short_name
+from fastfusion.bench.harness.ratios import Pair, against_fastest_peer, pairs
+from fastfusion.bench.harness.results import OK, OURS, PUBLISHED, ROOT, SWEEP, WRONG, Row, read_csv
+from fastfusion.bench.harness.sources import is_stale
+from fastfusion.bench.harness.tables import figure, measured_on, memory, peer_name, span, speedups, sweep_summary, table
+from fastfusion.bench.models.maformer import FULL, SKIPPING
+from fastfusion.bench.qualify.ledger import JOB
+from fastfusion.bench.qualify.stages import STAGES
+from fastfusion.bench.qualify.summary import failures, progress, worth
 from fastfusion.errors import InputError
 from fastfusion.files import blaming, write_atomically
 
@@ -32,12 +33,8 @@ def published() -> list[Row]:
 
 
 def _listed(rows: Sequence[Row]) -> list[Pair]:
-    chosen = [pair for pair in against_fastest_peer(rows) if pair.ours.benchmark not in (SWEEP, "cpu")]
+    chosen = [pair for pair in against_fastest_peer(rows) if pair.ours.benchmark != SWEEP]
     return sorted(chosen, key=lambda pair: (pair.ours.benchmark != "maformer", pair.ours.benchmark, pair.ours.problem))
-
-
-def _span(values: Sequence[float], digits: int) -> str:
-    return " to ".join(dict.fromkeys(f"{value:,.{digits}f}" for value in (min(values), max(values))))
 
 
 def _headline(rows: Sequence[Row]) -> str:
@@ -49,10 +46,10 @@ def _headline(rows: Sequence[Row]) -> str:
             return
         shown.extend(found)
         unit = found[0].ours.unit
-        times = f"{_span([pair.ours.value or 0 for pair in found], int(unit == 'ms'))} {unit}"
+        times = f"{span([pair.ours.value or 0 for pair in found], int(unit == 'ms'))} {unit}"
         peers = peers or (peer_name(found[0], rows) if len(found) == 1 else "the fastest at each size")
         devices = "; ".join(dict.fromkeys(measured_on(pair.ours) for pair in found))
-        lines.append((work, times, f"{_span([pair.speedup for pair in found], 1)}×", peers, devices))
+        lines.append((work, times, f"{span([pair.speedup for pair in found], 1)}×", peers, devices))
 
     def matching(benchmark: str, pattern: str) -> list[Pair]:
         return [
@@ -89,16 +86,6 @@ def _step(rows: Sequence[Row]) -> str:
     return table(("Batch", "Contender", "Step", "Our speed-up", "Peak MiB", "Check against float32", "GPU"), lines)
 
 
-def _cpu(rows: Sequence[Row]) -> str:
-    def line(pair: Pair) -> tuple[str, ...]:
-        ours, peer = pair
-        times = (figure(ours), f"{figure(peer)}, {peer.contender}", f"{pair.speedup:.2f}×")
-        return ours.problem, *times, measured_on(ours)
-
-    chosen = against_fastest_peer(row for row in rows if row.benchmark == "cpu")
-    return table(("Step", "Ours", "Fastest peer", "Speed-up", "Device"), map(line, chosen))
-
-
 def _qualified(rows: Sequence[Row]) -> Iterator[str]:
     ended = [row for row in rows if row.contender == JOB]
     if not ended:
@@ -113,16 +100,16 @@ def _qualified(rows: Sequence[Row]) -> Iterator[str]:
 
 def tables(rows: Sequence[Row]) -> dict[str, dict[str, str]]:
     """For each page, the text that belongs between each pair of markers."""
+    cpu, rows = ([row for row in rows if cpu_report.is_of_a_cpu(row) == wanted] for wanted in (True, False))
     machines = "; ".join(sorted({pair.ours.machine for pair in _listed(rows)}))
     performance = {
         "results": f"{speedups(_listed(rows), rows)}\n\nThese rows were measured on {machines}.",
         "step": _step(rows),
         "worth": "\n".join(f"- {line}" for line in worth(rows)),
         "sweep": sweep_summary(rows, WORST_POINTS) or "The sweep is unmeasured.",
-        "cpu": _cpu(rows),
-    }
+    } | cpu_report.sections(cpu)
     return {
-        "README.md": {"headline": _headline(rows)},
+        "README.md": {"headline": _headline(rows), "cpu headline": cpu_report.headline(cpu)},
         "docs/performance.md": performance,
         "docs/verification.md": {"qualified": "\n\n".join(_qualified(rows))},
     }
@@ -174,7 +161,7 @@ def main() -> None:
             write_atomically(ROOT / name, text)
     except InputError as error:
         parser.error(str(error))
-    _plot(_listed(rows), ROOT / "docs/speedups.png")
+    _plot(_listed([row for row in rows if not cpu_report.is_of_a_cpu(row)]), ROOT / "docs/speedups.png")
 
 
 if __name__ == "__main__":

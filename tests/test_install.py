@@ -82,6 +82,10 @@ def test_an_installation_trains_the_demo(way, nvcc, checkout, tmp_path):
     run(programs / "fastfusion", "train", "demo", "--out", "run", *shorter, cwd=tmp_path, env=variables)
     assert json.loads((tmp_path / "run" / "metrics.json").read_text())["test"]["top1"] > (0.8 if THOROUGH else 0.2)
     assert (tmp_path / "run" / "report.html").exists()
+    timed = run(
+        programs / "fastfusion", "bench", "csa", "--shape", "2,48,13,31", "--quick", cwd=tmp_path, env=variables
+    )
+    assert "as fast as" in timed
     (extension,) = site.glob("fastfusion/data/_native*.so")
     assert (b".nv_fatbin" in extension.read_bytes()) == nvcc
     assert not (site / "fastfusion" / "kernels").is_symlink()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bench.harness.machine import DEVICE
+from fastfusion.bench.harness.machine import DEVICE
 
 
 @dataclass(frozen=True)
@@ -16,9 +16,14 @@ class Mode:
     """Wall time of plain calls, in place of GPU time of graph replays."""
     device: str = DEVICE
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "cuda"
+
     def label(self, problem: str) -> str:
         """`problem`, and whatever differs from the default mode."""
-        dtype = "" if self.dtype == torch.bfloat16 else f", {str(self.dtype).removeprefix('torch.')}"
+        is_usual = self.dtype == torch.bfloat16 and self.on_gpu
+        dtype = "" if is_usual else f", {str(self.dtype).removeprefix('torch.')}"
         return f"{problem}{dtype}{', inference' * (not self.training)}{', eager calls' * self.eager}"
 
     def leaf(self, x: Tensor) -> Tensor:

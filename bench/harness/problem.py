@@ -4,15 +4,24 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from bench.harness.machine import ON_GPU
-from bench.harness.mode import GRAPHED, Mode
-from bench.harness.results import OURS, Row, WrongResultError, failed
-from bench.harness.timing import Work, bytes_per_us, capture, device_times, peak_mib, wall_times
+from fastfusion.bench.harness.compiling import compiled, obstacle
+from fastfusion.bench.harness.machine import ON_GPU
+from fastfusion.bench.harness.mode import GRAPHED, Mode
+from fastfusion.bench.harness.results import OURS, Row, WrongResultError, failed, not_run
+from fastfusion.bench.harness.timing import (
+    LONGEST_TURN_US,
+    Work,
+    capture,
+    cpu_times,
+    device_times,
+    floor_us,
+    peak_mib,
+    wall_times,
+)
 from fastfusion.verify.calls import as_tuple
 
 Function = Callable[..., Tensor | tuple[Tensor, ...]]
@@ -20,11 +29,6 @@ Function = Callable[..., Tensor | tuple[Tensor, ...]]
 # Tells a wrong function from bfloat16 rounding, which kinks and long sums amplify. `verify` holds the strict rule.
 TOLERANCE = 0.1
 PEER_TOLERANCE = 0.3  # plain bfloat16 loses more than a tenth of some small gradients, and is still a fair peer
-
-LONGEST_TURN_US = 25_000  # twenty calls of every slow peer would keep the other jobs paused for a minute
-
-# Inductor fuses row and column sums by default, which is one suspect for the wrong gradients that we saw.
-WITHOUT_MIXED_REDUCTIONS = {"triton.mix_order_reduction": False}
 
 
 @dataclass(frozen=True)
@@ -34,22 +38,13 @@ class Problem:
     label: str
     inputs: Callable[[], Sequence[Tensor]]
     contenders: dict[str, Function]
-    """Ours is named `OURS`. Wrap a peer in `compiled` to have it compiled."""
+    """Ours is named `OURS`. A peer that is wrapped in `compiled` has a name that begins so."""
     oracle: Function
     """Run on float32 copies of the inputs."""
     mode: Mode = GRAPHED
     floor_bytes: int | None = None
     context: Callable[[], AbstractContextManager[object]] = nullcontext
     """Open while the problem is checked and timed."""
-
-
-def compiler_options(options: dict[str, Any] | None = None) -> dict[str, Any]:
-    """For `torch.compile`: one graph, for exactly the shapes of its first call."""
-    return {"dynamic": False, "fullgraph": True, "options": options or None}
-
-
-def compiled(function: Function, options: dict[str, Any] | None = None) -> Function:
-    return torch.compile(function, **compiler_options(options))
 
 
 def eager_and_compiled(ours: Function, plain: Function) -> dict[str, Function]:
@@ -100,13 +95,28 @@ def our_work(problem: Problem) -> Work:
         return _checker(problem)(OURS)
 
 
-def measure_problem(benchmark: str, problem: Problem, peers: bool = True) -> list[Row]:
-    """Check each contender against the oracle, then time those that passed."""
+def _unchecked_work(build: Callable[[], Problem]) -> Work:
+    torch.manual_seed(0)
+    problem = build()
+    ours, inputs = problem.contenders[OURS], problem.inputs()
+    return partial(_step, ours, inputs, [torch.randn_like(y) for y in as_tuple(ours(*inputs))])
+
+
+def measure_problem(
+    benchmark: str, problem: Problem, peers: bool = True, build: Callable[[], Problem] | None = None
+) -> list[Row]:
+    """Check each contender against the oracle, then time those that passed.
+
+    `build` makes the same problem, and can be pickled. A CPU needs it to time ours in a process of its own.
+    """
     torch.compiler.reset()
     works, memory, failures, graphed = {}, {}, [], ON_GPU and not problem.mode.eager
     with problem.context():
         checked = _checker(problem)
         for name in problem.contenders if peers else [OURS]:
+            if why := obstacle(name):
+                failures.append(not_run(benchmark, problem.label, name, why))
+                continue
             try:
                 work = checked(name)
                 memory[name] = peak_mib(work)
@@ -115,6 +125,9 @@ def measure_problem(benchmark: str, problem: Problem, peers: bool = True) -> lis
                 if name == OURS:
                     raise
                 failures.append(failed(benchmark, problem.label, name, failure))
-        times = device_times(works) if graphed else wall_times(works, turn_us=LONGEST_TURN_US)
-    floor = problem.floor_bytes / bytes_per_us() if graphed and problem.floor_bytes else None
+        if ON_GPU:
+            times = device_times(works) if graphed else wall_times(works, turn_us=LONGEST_TURN_US)
+        else:
+            times = cpu_times(works, partial(_unchecked_work, build) if build else None)
+    floor = floor_us(problem.floor_bytes) if problem.floor_bytes and not problem.mode.eager else None
     return [Row(benchmark, problem.label, name, times[name], "µs", memory[name], floor) for name in works] + failures

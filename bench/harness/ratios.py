@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from bench.harness.results import OK, OURS, Row
-from bench.harness.sources import is_stale
+from fastfusion.bench.harness.results import OK, OURS, Row
+from fastfusion.bench.harness.sources import is_stale
 
 _OVERHEADS = ("data", "epoch_rate", "video_feed")  # timed against a bare step, which is no peer
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from fastfusion.files import blaming, write_atomically
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).parents[3]
+"""The folder that holds the package: a checkout, or site-packages."""
 PUBLISHED = ROOT / "bench"
 """The docs show the rows of every CSV file in this folder."""
 OURS, SWEEP = "fastfusion", "sweep"
@@ -31,7 +32,7 @@ class Row:
     unit: str = "µs"
     peak_mib: float | None = None
     floor_us: float | None = None
-    """The unavoidable bytes at this GPU's measured copy rate."""
+    """The unavoidable bytes at this device's measured copy rate."""
     note: str = ""
     status: str = OK
     job: str = ""
@@ -61,6 +62,10 @@ def reason(failure: BaseException) -> str:
 def failed(benchmark: str, problem: str, contender: str, failure: Exception) -> Row:
     status = WRONG if isinstance(failure, WrongResultError) else FAILED
     return Row(benchmark, problem, contender, None, note=reason(failure), status=status)
+
+
+def not_run(benchmark: str, problem: str, contender: str, why: str) -> Row:
+    return Row(benchmark, problem, contender, None, note=why, status=NOT_RUN)
 
 
 def write_csv(rows: Iterable[Row], path: Path) -> None:

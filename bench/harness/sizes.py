@@ -24,6 +24,16 @@ class Ranges:
 
 TOY = Ranges((2, 3), (7, 12), (2, 3), (32, 48), (3, 6), (2, 9), (2, 20), (2, 3), (1, 2), (8, 16))
 """Small enough for Triton's interpreter."""
+ON_A_CPU = Ranges(
+    frames=(24, 120),
+    batch=(1, 32),
+    width=(32, 256),
+    side=(7, 64),
+    length=(2, 2048),
+    steps=(2, 64),
+    heads=(1, 8),
+    elements=2**22,
+)
 
 
 class Sizes(Random):

@@ -14,12 +14,13 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from bench.harness.results import ROOT, Row
+from fastfusion.bench.harness.results import ROOT, Row
 
 # Nearly everything imports these, and none can change a result or a time.
 _BYSTANDERS = {f"fastfusion/{name}.py" for name in ("errors", "files", "profiling", "settings")}
-_BYSTANDERS |= {"bench/harness/results.py", "bench/harness/turns.py"}
+_BYSTANDERS |= {f"fastfusion/bench/harness/{name}.py" for name in ("results", "turns")}
 _EXTENSION = "fastfusion.data._native"
+_CPU_KERNELS, _THEIR_LOADER = "csrc/ops", "fastfusion/ops/cpu/_native.py"
 _LAUNCHER = re.compile(r"([a-z_.]+):(\w+)")  # as operators name theirs, under fastfusion.kernels
 
 
@@ -51,11 +52,15 @@ def _defined(path: Path) -> set[str]:
     return assigned | {node.name for node in _nodes(path) if isinstance(node, ast.FunctionDef | ast.ClassDef)}
 
 
+def _cpp(folder: str = "csrc") -> set[Path]:
+    return {path for path in (ROOT / folder).rglob("*") if path.suffix in (".h", ".cpp", ".cu")}
+
+
 def _resolve(name: str, attributes: Iterable[str] = ()) -> Iterator[Path]:
     """The file that defines `name`. For a package, the files that define those of its `attributes` that exist."""
     parent, _, last = name.rpartition(".")
     if name == _EXTENSION:
-        yield from (path for path in (ROOT / "csrc").rglob("*") if path.suffix in (".h", ".cpp", ".cu"))
+        yield from (path for path in _cpp() if not path.is_relative_to(ROOT / _CPU_KERNELS))
     elif (path := _file(name)) and path.name != "__init__.py":
         yield path
     elif path:
@@ -75,7 +80,8 @@ def _needs(path: Path) -> set[Path]:
     attributes = {node.attr for node in _nodes(path) if isinstance(node, ast.Attribute)}
     texts = (node.value for node in _nodes(path) if isinstance(node, ast.Constant) and isinstance(node.value, str))
     launchers = [match.expand(r"fastfusion.kernels.\1.\2") for match in map(_LAUNCHER.fullmatch, texts) if match]
-    return {file for name in (*_imports(path).values(), *launchers) for file in _resolve(name, attributes)}
+    native = _cpp(_CPU_KERNELS) if path == ROOT / _THEIR_LOADER else set()
+    return native | {file for name in (*_imports(path).values(), *launchers) for file in _resolve(name, attributes)}
 
 
 def files(covers: str) -> list[str]:

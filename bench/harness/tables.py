@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
 
-from bench.harness.machine import short_name
-from bench.harness.ratios import Pair, against_fastest_peer, pairs
-from bench.harness.results import NOT_RUN, OK, OURS, SWEEP, WRONG, Row
-from bench.harness.sources import is_stale
+from fastfusion.bench.harness.compiling import is_compiled
+from fastfusion.bench.harness.machine import short_name, threads_of
+from fastfusion.bench.harness.ratios import Pair, against_fastest_peer
+from fastfusion.bench.harness.results import NOT_RUN, OK, OURS, SWEEP, WRONG, Row
+from fastfusion.bench.harness.sources import is_stale
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
@@ -16,7 +17,11 @@ def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
 
 
 def figure(row: Row) -> str:
-    return "" if row.value is None else f"{row.value:,.{0 if row.value >= 100 else 1}f} {row.unit}"
+    if row.value is None:
+        return ""
+    in_ms = row.unit == "µs" and row.value >= 1000 and threads_of(row.machine)
+    value, unit = (row.value / 1e3, "ms") if in_ms else (row.value, row.unit)
+    return f"{value:,.{0 if value >= 100 else 1}f} {unit}"
 
 
 def measured_on(row: Row) -> str:
@@ -24,50 +29,51 @@ def measured_on(row: Row) -> str:
 
 
 def memory(row: Row) -> str:
-    return "" if row.peak_mib is None else f"{row.peak_mib:,.0f}"
+    return "" if row.peak_mib is None else f"{row.peak_mib:,.{0 if row.peak_mib >= 10 else 1}f}"
 
 
-def _share_of_floor(row: Row) -> str:
+def share_of_floor(row: Row) -> str:
     return f"{row.floor_us / row.value:.0%}" if row.floor_us and row.value else ""
 
 
-def every_row(rows: Sequence[Row]) -> str:
-    """A peer's ratio is its time over ours on the same problem."""
-    ratios = {pair.other: f"{pair.speedup:.2f}" for pair in pairs(rows)}
-    header = ("Benchmark", "Problem", "Contender", "Result", "× ours", "Peak MiB", "Share of floor", "Note")
+def span(values: Sequence[float], digits: int) -> str:
+    return " to ".join(dict.fromkeys(f"{value:,.{digits}f}" for value in (min(values), max(values))))
 
-    def line(row: Row) -> tuple[str, ...]:
-        names = (row.benchmark, row.problem, row.contender)
-        note = f"{row.status}: " * (row.status != OK) + row.note
-        return *names, figure(row), ratios.get(row, ""), memory(row), _share_of_floor(row), note
 
-    return table(header, map(line, rows))
+def _peers(pair: Pair, rows: Sequence[Row]) -> list[Row]:
+    key = (pair.ours.machine, pair.ours.benchmark, pair.ours.problem)
+    return [row for row in rows if (row.machine, row.benchmark, row.problem) == key and not row.is_ours]
+
+
+def lacks_compiled_peer(pair: Pair, rows: Sequence[Row]) -> bool:
+    """onnxruntime counts as one, since it optimises the whole graph."""
+    right = [row.contender for row in _peers(pair, rows) if row.status == OK]
+    return not any(is_compiled(name) or name == "onnxruntime" for name in right)
 
 
 def peer_name(pair: Pair, rows: Sequence[Row]) -> str:
     """The peer, and whatever about the other peers may flatter the ratio."""
     if pair.other.status == WRONG:
         return f"{pair.other.contender} (it gave wrong gradients in our run, cause not isolated)"
-    key = (pair.ours.machine, pair.ours.benchmark, pair.ours.problem)
-    peers = [row for row in rows if (row.machine, row.benchmark, row.problem) == key and not row.is_ours]
-    remarks = []
+    peers, remarks = _peers(pair, rows), []
     if wrong := [f"“{row.contender}”" for row in peers if row.status == WRONG]:
         remarks.append(f"{' and '.join(wrong)} failed the check")
-    if not any(row.status == OK and row.contender.startswith(("compiled", "Flex")) for row in peers):
+    if lacks_compiled_peer(pair, rows):
         remarks.append("no right compiled peer was timed")
     elif any(row.status == NOT_RUN for row in peers):
         remarks.append("some peers are not timed yet")
     return pair.other.contender + f" ({'; '.join(remarks)})" * bool(remarks)
 
 
-def speedups(chosen: Iterable[Pair], rows: Sequence[Row]) -> str:
+def speedups(chosen: Sequence[Pair], rows: Sequence[Row]) -> str:
     def line(pair: Pair) -> tuple[str, ...]:
         ours, peer = pair
         both = f"{memory(ours)} / {memory(peer)}" if memory(ours) and memory(peer) else ""
         times = (figure(ours), f"{figure(peer)}, {peer_name(pair, rows)}", f"{pair.speedup:.2f}×")
-        return ours.benchmark, ours.problem, *times, _share_of_floor(ours), both, measured_on(ours)
+        return ours.benchmark, ours.problem, *times, share_of_floor(ours), both, measured_on(ours)
 
-    header = ("Benchmark", "Problem", "Ours", "Fastest peer", "Speed-up", "Floor", "Peak MiB, ours / peer", "GPU")
+    device = "CPU" if any(threads_of(pair.ours.machine) for pair in chosen) else "GPU"
+    header = ("Benchmark", "Problem", "Ours", "Fastest peer", "Speed-up", "Floor", "Peak MiB, ours / peer", device)
     return table(header, map(line, chosen))
 
 
@@ -88,6 +94,8 @@ def sweep_summary(rows: Sequence[Row], worst: int | None = None) -> str:
         header = ("Operator", "Points", "Slower than a peer", "Worst", "Geometric mean", "Stale")
         totals = (_totals(*group) for group in (*operators.items(), ("**All**", points)))
         parts += [speedups(points[:worst], rows), table(header, totals)]
+        if lacking := sum(lacks_compiled_peer(pair, rows) for pair in points):
+            parts.append(f"No compiled peer was timed at {lacking} of these {len(points)} points.")
     paired = {pair.ours.problem for pair in points}
     if lines := [
         f"- {row.problem}: " + (f"**failed**, `{row.note}`" if row.failed else "no peer was timed")

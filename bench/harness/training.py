@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bench.harness.problem import relative_error
-from bench.harness.timing import Work
+from fastfusion.bench.harness.problem import relative_error
+from fastfusion.bench.harness.timing import Work
 
 
 class Outcome(NamedTuple):

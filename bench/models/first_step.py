@@ -10,10 +10,10 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from bench.harness.machine import HALF
-from bench.harness.results import OURS, Row
-from bench.harness.training import Training
-from bench.models.maformer import FULL
+from fastfusion.bench.harness.machine import HALF
+from fastfusion.bench.harness.results import OURS, Row
+from fastfusion.bench.harness.training import Training
+from fastfusion.bench.models.maformer import FULL
 from fastfusion.runtime.hardware import tuned_convolutions
 
 

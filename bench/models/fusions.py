@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from bench.harness.results import OURS, Row
-from bench.models.maformer import FULL, Contender, Race, Size, timed
 from fastfusion.backend import without
+from fastfusion.bench.harness.results import OURS, Row
+from fastfusion.bench.models.maformer import FULL, Contender, Race, Size, timed
 from fastfusion.kernels.runtime.launch import launches
 
 UNFUSED = f"{OURS} without fusions"

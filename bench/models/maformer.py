@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from bench.harness import turns
-from bench.harness.machine import DEVICE, HALF, release_memory
-from bench.harness.mode import by
-from bench.harness.results import OK, OURS, WRONG, Row, WrongResultError, failed
-from bench.harness.timing import Work, capture, device_times, peak_mib
-from bench.harness.training import Outcome, Training, judge
-from bench.peers.maformer import FORMS, Form, blocks
-from bench.peers.rope import tuned_plain_attention
 from fastfusion import layouts, models, use_backend
+from fastfusion.bench.harness import compiling, turns
+from fastfusion.bench.harness.machine import DEVICE, HALF, release_memory
+from fastfusion.bench.harness.mode import by
+from fastfusion.bench.harness.results import OK, OURS, WRONG, Row, WrongResultError, failed, not_run
+from fastfusion.bench.harness.timing import Work, capture, device_times, peak_mib
+from fastfusion.bench.harness.training import Outcome, Training, judge
+from fastfusion.bench.peers.maformer import FORMS, Form, blocks
+from fastfusion.bench.peers.rope import tuned_plain_attention
 
 CLASSES = 60
 SKIPPING = f"{OURS}, NTU-60's mix of bodies"
@@ -118,6 +118,9 @@ def measure_ours(size: Size) -> Iterator[Row]:
 
 def measure_peer(size: Size, name: str) -> Iterator[Row]:
     """One peer at a time takes turns with ours, because all their graphs would not fit in memory together."""
+    if why := compiling.obstacle(name):
+        yield not_run("maformer", size.label, name, why)
+        return
     race, peer = Race(size), None
     try:
         with race.peer(name) as peer:  # first, while another job compiles our kernels

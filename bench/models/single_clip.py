@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench.harness.problem import require_close
-from bench.harness.results import OURS, Row, failed
-from bench.harness.timing import Work, capture, device_times, wall_times
-from bench.peers.maformer import FORMS
-from bench.peers.rope import tuned_plain_attention
-from bench.pipeline.epoch_rate import random_dataset
-from fastfusion import files, settings, use_backend
+from fastfusion import data, files, settings, use_backend
+from fastfusion.bench.harness.compiling import obstacle
+from fastfusion.bench.harness.problem import require_close
+from fastfusion.bench.harness.results import OURS, Row, failed, not_run
+from fastfusion.bench.harness.timing import Work, capture, device_times, wall_times
+from fastfusion.bench.peers.maformer import FORMS
+from fastfusion.bench.peers.rope import tuned_plain_attention
+from fastfusion.bench.pipeline.epoch_rate import random_dataset
 from fastfusion.runs.folder import RECIPE, save_model
 from fastfusion.runtime.graphs import EAGER_CALLS
 from fastfusion.runtime.hardware import arithmetic
@@ -31,16 +32,16 @@ PROBLEMS = {
 
 
 def measure(match: str = "", peers: bool = True) -> Iterator[Row]:
-    for label, problem in PROBLEMS.items():
+    for label, (recipe, layout, persons) in PROBLEMS.items():
         if match in label:
             with TemporaryDirectory() as folder, torch.no_grad():
-                clip = _save_untrained_run(Path(folder), *problem)
+                clip = save_untrained_run(Path(folder), recipe, random_dataset(layout, persons, 1))
                 yield from _measure(label, Predictor(folder, precision="bfloat16"), clip, peers)
 
 
-def _save_untrained_run(folder: Path, name: str, layout: str, persons: int) -> np.ndarray:
+def save_untrained_run(folder: Path, name: str, dataset: data.Dataset) -> np.ndarray:
     """Returns a clip that fits it."""
-    recipe, dataset = load_recipe(name), random_dataset(layout, persons, 1)
+    recipe = load_recipe(name)
     task = SkeletonTask.for_dataset(recipe, dataset, dataset.splits["train"])
     files.write_atomically(folder / RECIPE, settings.to_toml(recipe))
     save_model(folder, task, task.build_model(pretrained=False))
@@ -69,6 +70,9 @@ def _measure(label: str, predictor: Predictor, clip: np.ndarray, peers: bool) ->
     yield Row("single_clip", f"{label}, raw array to label", OURS, whole, note="wall time of Predictor.predict")
 
     for name in PEERS if peers else ():
+        if why := obstacle(name):
+            yield not_run("single_clip", label, name, why)
+            continue
         torch.compiler.reset()
         with ExitStack() as stack:
             stack.enter_context(use_backend("reference"))

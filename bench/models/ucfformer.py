@@ -1,6 +1,6 @@
-"""UCFFormer's training step in bfloat16 from a CUDA graph: forward, loss, backward and fused SGD with momentum."""
+"""UCFFormer's training step: forward, loss, backward and fused SGD with momentum. A GPU replays it from a graph."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,18 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bench.harness.machine import DEVICE, HALF
-from bench.harness.problem import require_close
-from bench.harness.results import OURS, Row, failed
-from bench.harness.timing import Work, capture, device_times, peak_mib
-from bench.peers.ucfformer import PlainHead, PlainUCFFormer, broadcast_attention
 from fastfusion import ops, use_backend
+from fastfusion.bench.harness.compiling import obstacle
+from fastfusion.bench.harness.machine import DEVICE, HALF, ON_GPU
+from fastfusion.bench.harness.mode import Mode
+from fastfusion.bench.harness.problem import require_close
+from fastfusion.bench.harness.results import OURS, Row, failed, not_run
+from fastfusion.bench.harness.timing import Work, capture, cpu_times, device_times, peak_mib
+from fastfusion.bench.peers.ucfformer import PlainHead, PlainUCFFormer, broadcast_attention
 from fastfusion.models import UCFFormer
 from fastfusion.models.backbones import STGCN, DeepConvLSTM, ResNet
 from fastfusion.nn.ftmt import Fusion
+from fastfusion.runtime.hardware import choose_dtype
 
 CLASSES, STEPS = 27, 8
-EAGER = "eager, no graph"
+EAGER = "eager, no graph" if ON_GPU else "eager"
 ATTENTIONS = {"SDPA": F.scaled_dot_product_attention, "broadcast": broadcast_attention}
 
 
@@ -61,6 +64,14 @@ def _whole(batch: int, *, shift: bool) -> Setup:
     return model, inputs, partial(PlainUCFFormer, model), ("SDPA",)
 
 
+def _sensors(batch: int) -> Setup:
+    """Without video, and as narrow as the recipe `ucfformer`."""
+    backbones = {"skeleton": STGCN("kinect20", widths=(32, 64)), "inertial": DeepConvLSTM(filters=32, hidden=64)}
+    model = UCFFormer(CLASSES, backbones, dim=64, heads=4, layers=1)
+    inputs = {"skeleton": torch.randn(batch, STEPS, 3, 15, 20, 1), "inertial": torch.randn(batch, STEPS, 100, 6)}
+    return model, inputs, partial(PlainUCFFormer, model), ("SDPA",)
+
+
 SETUPS: dict[str, Callable[[], Setup]] = {
     "encoder and classifier, batch 8": partial(head, 8),
     "encoder and classifier, batch 512": partial(head, 512),
@@ -68,24 +79,41 @@ SETUPS: dict[str, Callable[[], Setup]] = {
     "whole model R (ResNet-50, ST-GCN, DeepConvLSTM), batch 8": partial(_whole, 8, shift=False),
     "whole model T (temporal shift), batch 8": partial(_whole, 8, shift=True),
 }
+CPU_SETUPS: dict[str, Callable[[], Setup]] = {
+    "encoder and classifier, batch 8": SETUPS["encoder and classifier, batch 8"],
+    "ST-GCN and DeepConvLSTM, 64 channels, batch 16": partial(_sensors, 16),
+}
 
 
-def _results(model: nn.Module, inputs: Any, labels: Tensor, *, half: bool) -> list[Tensor]:
+def _autocast(dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+
+
+def _draw(setup: Callable[[], Setup], dtype: torch.dtype) -> tuple[Setup, Tensor]:
+    """With its labels, and the same in every process."""
+    torch.manual_seed(0)
+    model, inputs, make_plain, attentions = setup()
+    batch = len(inputs if isinstance(inputs, Tensor) else inputs["skeleton"])
+    inputs = inputs.detach().to(dtype).requires_grad_() if isinstance(inputs, Tensor) else inputs
+    return (model, inputs, make_plain, attentions), torch.randint(CLASSES, (batch,), device=DEVICE)
+
+
+def _results(model: nn.Module, inputs: Any, labels: Tensor, dtype: torch.dtype) -> list[Tensor]:
     """The logits and the gradient of the position table, which passes through the whole encoder."""
-    with torch.autocast(DEVICE, HALF, enabled=half, cache_enabled=False):
-        loss, logits = model(inputs if half or isinstance(inputs, dict) else inputs.float(), labels)
+    with _autocast(dtype):
+        loss, logits = model(inputs if isinstance(inputs, dict) else inputs.to(dtype), labels)
     loss.backward()
     (gradient,) = (p.grad for name, p in model.named_parameters() if name.endswith("position") and p.grad is not None)
     model.zero_grad()
     return [logits.detach(), gradient]
 
 
-def _training_step(model: nn.Module, inputs: Any, labels: Tensor) -> Work:
+def _training_step(model: nn.Module, inputs: Any, labels: Tensor, dtype: torch.dtype) -> Work:
     optimizer = torch.optim.SGD(model.parameters(), 5e-4, momentum=0.9, fused=True)
 
     def step() -> None:
         fresh = inputs.detach().requires_grad_() if isinstance(inputs, Tensor) else inputs
-        with torch.autocast(DEVICE, HALF, cache_enabled=False):
+        with _autocast(dtype):
             loss, _ = model(fresh, labels)
         loss.backward()
         optimizer.step()
@@ -94,38 +122,50 @@ def _training_step(model: nn.Module, inputs: Any, labels: Tensor) -> Work:
     return step
 
 
-def measure_setup(label: str, setup: Callable[[], Setup], peers: bool = True) -> Iterator[Row]:
+def _our_step(setup: Callable[[], Setup], dtype: torch.dtype) -> Work:
+    (model, inputs, _, _), labels = _draw(setup, dtype)
+    return _training_step(Ours(model), inputs, labels, dtype)
+
+
+def measure_setup(
+    label: str, setup: Callable[[], Setup], peers: bool = True, dtype: torch.dtype = HALF, backend: str = "fused"
+) -> Iterator[Row]:
     """Each contender is first checked against the plain model in float32."""
-    torch.manual_seed(0)
     torch.compiler.reset()
-    model, inputs, make_plain, attentions = setup()
-    labels = torch.randint(CLASSES, (len(inputs if isinstance(inputs, Tensor) else inputs["rgb"]),), device=DEVICE)
+    (model, inputs, make_plain, attentions), labels = _draw(setup, dtype)
     with use_backend("reference"), torch.backends.cudnn.flags(enabled=True, benchmark=False):
-        truth = _results(make_plain(ATTENTIONS["SDPA"]).to(DEVICE), inputs, labels, half=False)
+        truth = _results(make_plain(ATTENTIONS["SDPA"]).to(DEVICE), inputs, labels, torch.float32)
     contenders: dict[str, nn.Module] = {OURS: Ours(model)}
     for name in attentions if peers else ():
         plain = contenders[f"compiled ({name})"] = make_plain(ATTENTIONS[name])
         plain.compile_parts() if isinstance(plain, PlainUCFFormer) else plain.compile(dynamic=False, fullgraph=True)
     if peers:
         contenders[EAGER] = make_plain(ATTENTIONS["SDPA"])
-    works, memory = {}, {}
+    works, memory, others = {}, {}, []
     for name, contender in contenders.items():
+        if why := obstacle(name):
+            others.append(not_run("ucfformer", label, name, why))
+            continue
         try:
-            with use_backend("fused" if name == OURS else "reference"):
-                require_close(_results(contender.to(DEVICE), inputs, labels, half=True), truth)
-                step = _training_step(contender, inputs, labels)
+            with use_backend(own := backend if name == OURS else "reference"):
+                require_close(_results(contender.to(DEVICE), inputs, labels, dtype), truth)
+                step = _training_step(contender, inputs, labels, dtype)
                 step()  # allocates the momentum, and lets cuDNN try its algorithms
                 memory[name] = peak_mib(step)
-                works[name] = use_backend("reference")(step) if name == EAGER else capture(step)
+                works[name] = capture(step) if ON_GPU and name != EAGER else use_backend(own)(step)
         except Exception as failure:
             if name == OURS:
                 raise
-            yield failed("ucfformer", label, name, failure)
-    for name, time in device_times(works).items():
-        yield Row("ucfformer", label, name, time, "µs", memory[name])
+            others.append(failed("ucfformer", label, name, failure))
+    times = device_times(works) if ON_GPU else cpu_times(works, partial(_our_step, setup, dtype))
+    yield from (Row("ucfformer", label, name, time, "µs", memory[name]) for name, time in times.items())
+    yield from others
 
 
-def measure(match: str = "", peers: bool = True) -> Iterator[Row]:
-    for label, setup in SETUPS.items():
-        if match in label:
-            yield from measure_setup(label, setup, peers)
+def measure(
+    dtype: torch.dtype | None = None, match: str = "", peers: bool = True, done: Container[str] = ()
+) -> Iterator[Row]:
+    dtype = dtype or (HALF if ON_GPU else choose_dtype("auto", torch.device("cpu")))
+    for name, setup in (SETUPS if ON_GPU else CPU_SETUPS).items():
+        if match in (label := Mode(dtype).label(name)) and label not in done:
+            yield from measure_setup(label, setup, peers, dtype, "fused" if ON_GPU else "auto")

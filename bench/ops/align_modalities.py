@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from bench.harness.mode import EAGER, GRAPHED, Mode, by
-from bench.harness.problem import Problem, compiled, eager_and_compiled
-from bench.harness.sizes import Sizes
 from fastfusion import ops, reference
+from fastfusion.bench.harness.compiling import compiled
+from fastfusion.bench.harness.mode import EAGER, GRAPHED, Mode, by
+from fastfusion.bench.harness.problem import Problem, eager_and_compiled
+from fastfusion.bench.harness.sizes import Sizes
 
 
 def _plain(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -32,6 +33,8 @@ def _sums_first(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _problem(shape: tuple[int, ...], mode: Mode = GRAPHED) -> Problem:
     contenders = eager_and_compiled(ops.align_modalities, _plain) | {"compiled, sums first": compiled(_sums_first)}
+    if not mode.on_gpu:
+        contenders["eager, sums first"] = _sums_first
     floor = mode.floor_bytes(math.prod(shape) // shape[1], shape[1] + 1, 2 * shape[1] + 1)
     return Problem(
         mode.label(by(*shape)), lambda: [mode.noise(*shape)], contenders, reference.align_modalities, mode, floor
@@ -46,6 +49,12 @@ def _loss(batch: int, pairs: int, mode: Mode) -> Problem:
         reference.contrastive_loss,
         mode,
     )
+
+
+def at(shape: tuple[int, ...], _: None, mode: Mode) -> Problem:
+    if shape[1] < 2:
+        raise ValueError("N must be at least 2")
+    return _problem(shape, mode)
 
 
 def problems() -> Iterator[Problem]:

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from bench.harness.mode import EAGER, GRAPHED, Mode, by
-from bench.harness.problem import Function, Problem, compiled
-from bench.harness.results import OURS
-from bench.harness.sizes import Sizes
-from bench.peers.attention import PASSES, SDPA, Attend
 from fastfusion import ops, reference
+from fastfusion.bench.harness.compiling import compiled
+from fastfusion.bench.harness.mode import EAGER, GRAPHED, Mode, by
+from fastfusion.bench.harness.problem import Function, Problem
+from fastfusion.bench.harness.results import OURS
+from fastfusion.bench.harness.sizes import Sizes
+from fastfusion.bench.peers.attention import PASSES, SDPA, Attend
 
 AXES = {"modality": 1, "time": 2}
 SHAPES = [(2048, 3, 8, 8, 64), (128, 4, 128, 8, 64)]
@@ -39,12 +40,13 @@ def _as_sequences(attend: Attend, axis: str) -> Function:
     return call
 
 
-def _problem(shape: tuple[int, ...], axis: str, mode: Mode = GRAPHED) -> Problem:
+def at(shape: tuple[int, ...], axis: str, mode: Mode = GRAPHED) -> Problem:
     plain, sdpa = partial(reference.axis_attention_packed, axis=axis), _as_sequences(scaled_dot_product_attention, axis)
     contenders: dict[str, Function] = {OURS: partial(ops.axis_attention_packed, axis=axis), "eager": plain}
-    contenders |= {name: _as_sequences(attend, axis) for name, attend in SDPA.items()}
-    contenders["FlexAttention"] = compiled(_as_sequences(flex_attention, axis))
-    if mode.eager:  # holding SDPA to a backend costs time on the host
+    if mode.on_gpu:
+        contenders |= {name: _as_sequences(attend, axis) for name, attend in SDPA.items()}
+        contenders["FlexAttention"] = compiled(_as_sequences(flex_attention, axis))
+    if mode.eager or not mode.on_gpu:  # holding SDPA to a backend costs time on the host
         contenders["eager SDPA"] = sdpa
     if shape[AXES[axis]] <= LONGEST_BROADCAST:
         contenders["compiled broadcast"] = compiled(lambda qkv: _broadcast(qkv, axis))
@@ -65,11 +67,11 @@ def _problem(shape: tuple[int, ...], axis: str, mode: Mode = GRAPHED) -> Problem
 def problems() -> Iterator[Problem]:
     for axis in AXES:
         for shape in SHAPES + UNTUNED_SHAPES:
-            yield _problem(shape, axis)
-        yield _problem((8, 3, 8, 8, 64), axis, EAGER)
+            yield at(shape, axis)
+        yield at((8, 3, 8, 8, 64), axis, EAGER)
 
 
 def random_problem(sizes: Sizes, mode: Mode) -> Problem:
     modalities, steps, heads, head_size = (*map(sizes.of, ("modalities", "steps", "heads")), sizes.of("head_size", 8))
     batch = sizes.batch(modalities, steps, heads, max(3 * head_size, steps))
-    return _problem((batch, modalities, steps, heads, head_size), sizes.choice(list(AXES)), mode)
+    return at((batch, modalities, steps, heads, head_size), sizes.choice(list(AXES)), mode)

@@ -8,14 +8,16 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from bench.harness.mode import GRAPHED, Mode, by
-from bench.harness.problem import Problem, eager_and_compiled
-from bench.harness.sizes import Sizes
 from fastfusion import ops, reference
+from fastfusion.bench.harness.mode import GRAPHED, Mode, by
+from fastfusion.bench.harness.problem import Problem, eager_and_compiled
+from fastfusion.bench.harness.sizes import Sizes
 
 
-def _problem(shape: tuple[int, ...], channels_last: bool = True, mode: Mode = GRAPHED, folded: bool = False) -> Problem:
+def at(shape: tuple[int, ...], channels_last: bool = True, mode: Mode = GRAPHED, folded: bool = False) -> Problem:
     """A `folded` norm has gone into the convolution before it, and leaves only its bias."""
+    if prod(shape) == shape[1] and mode.training and not folded:
+        raise ValueError("a channel needs more than one value")
 
     def inputs() -> list[Tensor]:
         norm = torch.nn.BatchNorm2d(shape[1], device=mode.device)
@@ -34,14 +36,14 @@ def _problem(shape: tuple[int, ...], channels_last: bool = True, mode: Mode = GR
 
 
 def problems() -> Iterator[Problem]:
-    yield _problem((64, 256, 20, 150))
-    yield _problem((64, 64, 20, 150))
-    yield _problem((32, 192, 56, 56), channels_last=False)
+    yield at((64, 256, 20, 150))
+    yield at((64, 64, 20, 150))
+    yield at((32, 192, 56, 56), channels_last=False)
 
 
 def random_problem(sizes: Sizes, mode: Mode) -> Problem:
-    return _problem(*sizes.feature_map(8), mode)
+    return at(*sizes.feature_map(8), mode)
 
 
 def random_bias_act(sizes: Sizes, mode: Mode) -> Problem:
-    return _problem(*sizes.feature_map(8), mode, folded=True)
+    return at(*sizes.feature_map(8), mode, folded=True)

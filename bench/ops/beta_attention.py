@@ -9,14 +9,15 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from bench.harness.mode import EAGER, GRAPHED, Mode, by
-from bench.harness.problem import Function, Problem, compiled
-from bench.harness.results import OURS, Row
-from bench.harness.sizes import Sizes
-from bench.harness.timing import peak_mib
-from bench.peers.attention import PASSES, SDPA, Attend
-from bench.peers.rope import rope_turns, turn
 from fastfusion import ops
+from fastfusion.bench.harness.compiling import compiled
+from fastfusion.bench.harness.mode import EAGER, GRAPHED, Mode, by
+from fastfusion.bench.harness.problem import Function, Problem
+from fastfusion.bench.harness.results import OURS, Row
+from fastfusion.bench.harness.sizes import Sizes
+from fastfusion.bench.harness.timing import peak_mib
+from fastfusion.bench.peers.attention import PASSES, SDPA, Attend
+from fastfusion.bench.peers.rope import rope_turns, turn
 
 SHAPES = [(1280, 3, 150, 16), (1280, 3, 150, 32), (1280, 3, 150, 64), (8, 16, 4096, 64)]
 UNTUNED_SHAPES = [(700, 6, 45, 48), (96, 12, 197, 64), (24, 12, 700, 80)]
@@ -71,12 +72,15 @@ def _problem(batch: int, heads: int, length: int, head_size: int, mode: Mode = G
     if length <= LONGEST_PLAIN:
         contenders["eager"] = lambda qkv: _plain(*_complex(turns, qkv)).transpose(1, 2)
     prepare = compiled(lambda qkv: _with_zero_key(*_turned(turns, qkv)))
-    contenders |= {f"compiled RoPE + {name}": sdpa(prepare, attend) for name, attend in SDPA.items()}
-    contenders["FlexAttention"] = compiled(lambda qkv: _flex(*_turned(turns, qkv)).transpose(1, 2))
-    if length <= LONGEST_PLAIN:
+    backends = SDPA if mode.on_gpu else {"SDPA": scaled_dot_product_attention}
+    contenders |= {f"compiled RoPE + {name}": sdpa(prepare, attend) for name, attend in backends.items()}
+    if mode.on_gpu:
+        contenders["FlexAttention"] = compiled(lambda qkv: _flex(*_turned(turns, qkv)).transpose(1, 2))
+    if mode.on_gpu and length <= LONGEST_PLAIN:
         contenders["FlexAttention, small tiles"] = compiled(
             lambda qkv: _flex(*_turned(turns, qkv), SMALL_TILES).transpose(1, 2)
         )
+    if length <= LONGEST_PLAIN:
         contenders["compiled"] = compiled(lambda qkv: _plain(*_turned(turns, qkv)).transpose(1, 2))
     return Problem(
         mode.label(by(batch, heads, length, head_size)),
@@ -86,6 +90,13 @@ def _problem(batch: int, heads: int, length: int, head_size: int, mode: Mode = G
         mode,
         mode.floor_bytes(batch * heads * length * head_size, *PASSES),
     )
+
+
+def at(shape: tuple[int, ...], _: None, mode: Mode) -> Problem:
+    batch, heads, length, head_size = shape
+    if head_size % 2:
+        raise ValueError("RoPE needs an even D")
+    return _problem(batch, heads, length, head_size, mode)
 
 
 def problems() -> Iterator[Problem]:

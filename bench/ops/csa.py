@@ -1,4 +1,4 @@
-"""CSA and MAG, against their formulas, eager and compiled. On a GPU, the collapsed form compiles to slower code."""
+"""CSA and MAG, against their formulas, eager and compiled. A CPU also tries the collapsed form."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,16 +7,20 @@ from types import ModuleType
 
 from torch import Tensor
 
-from bench.harness.mode import EAGER, GRAPHED, Mode, by
-from bench.harness.problem import Problem, eager_and_compiled
-from bench.harness.sizes import Sizes
 from fastfusion import layouts, nn, ops, reference
+from fastfusion.bench.harness.compiling import compiled
+from fastfusion.bench.harness.mode import EAGER, GRAPHED, Mode, by
+from fastfusion.bench.harness.problem import Problem, eager_and_compiled
+from fastfusion.bench.harness.sizes import Sizes
+from fastfusion.bench.peers.csa import collapsed_csa
 
 GROUPS = 16
 
 
 def _problem(shape: tuple[int, ...], channels_last: bool = True, mode: Mode = GRAPHED, layout: str = "") -> Problem:
     """MAG if there is a layout of joints, else CSA."""
+    if shape[1] % GROUPS:
+        raise ValueError(f"C must be a multiple of {GROUPS}, the number of groups")
     parts = [len(part) for part in layouts.resolve(layout).parts] if layout else []
 
     def inputs() -> list[Tensor]:
@@ -29,7 +33,24 @@ def _problem(shape: tuple[int, ...], channels_last: bool = True, mode: Mode = GR
     literal = partial(call, reference)
     label = mode.label(f"{'mag' if layout else 'csa'} {by(*shape)}{', contiguous' * (not channels_last)}")
     contenders = eager_and_compiled(partial(call, ops), literal)
+    if not mode.on_gpu:  # on a GPU it compiles to slower code than the literal form
+
+        def collapsed(x: Tensor, *weights: Tensor) -> Tensor:
+            return collapsed_csa(x, parts, *weights)
+
+        contenders |= {"eager, collapsed": collapsed, "compiled, collapsed": compiled(collapsed)}
     return Problem(label, inputs, contenders, literal, mode, mode.floor_bytes(prod(shape), 2, 3))
+
+
+def csa_at(shape: tuple[int, ...], channels_last: bool, mode: Mode) -> Problem:
+    return _problem(shape, channels_last, mode)
+
+
+def mag_at(shape: tuple[int, ...], channels_last: bool, mode: Mode) -> Problem:
+    names = {6 * joints: layout.name for joints, layout in layouts.BY_JOINT_COUNT.items()}
+    if shape[3] not in names:
+        raise ValueError(f"L must be six frames of a built-in skeleton, so one of {', '.join(map(str, names))}")
+    return _problem(shape, channels_last, mode, names[shape[3]])
 
 
 def problems() -> Iterator[Problem]:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from bench.harness.mode import GRAPHED, Mode, by
-from bench.harness.problem import Problem, eager_and_compiled
-from bench.harness.sizes import Sizes
 from fastfusion import ops, reference
+from fastfusion.bench.harness.mode import GRAPHED, Mode, by
+from fastfusion.bench.harness.problem import Problem, eager_and_compiled
+from fastfusion.bench.harness.sizes import Sizes
+
+LAYERS = ("linear_act", "add_layer_norm")
 
 
 def _linear_act(shape: tuple[int, ...], outputs: int, gelu: bool, mode: Mode = GRAPHED) -> Problem:
@@ -39,6 +41,10 @@ def _add_layer_norm(shape: tuple[int, ...], mode: Mode = GRAPHED) -> Problem:
 
     contenders, floor = eager_and_compiled(ops.add_layer_norm, _plain_norm), mode.floor_bytes(prod(shape), 4, 4)
     return Problem(mode.label(f"add_layer_norm {by(*shape)}"), inputs, contenders, _plain_norm, mode, floor)
+
+
+def at(shape: tuple[int, ...], layer: str, mode: Mode) -> Problem:
+    return _linear_act(shape, shape[-1], True, mode) if layer == "linear_act" else _add_layer_norm(shape, mode)
 
 
 def problems() -> Iterator[Problem]:

@@ -6,11 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bench.harness.mode import EAGER, GRAPHED, Mode, by
-from bench.harness.problem import WITHOUT_MIXED_REDUCTIONS, Problem, compiled, eager_and_compiled
-from bench.harness.sizes import Sizes
-from bench.peers.rope import tuned_plain_attention
 from fastfusion import ops, reference
+from fastfusion.bench.harness.compiling import WITHOUT_MIXED_REDUCTIONS, compiled
+from fastfusion.bench.harness.mode import EAGER, GRAPHED, Mode, by
+from fastfusion.bench.harness.problem import Problem, eager_and_compiled
+from fastfusion.bench.harness.sizes import Sizes
+from fastfusion.bench.peers.pooled_attention import lean_pooled_attention
+from fastfusion.bench.peers.rope import tuned_plain_attention
 
 HEADS = 3
 
@@ -33,13 +35,24 @@ def _problem(batch: int, segments: int, tokens: int, channels: int, mode: Mode =
     plain = _positional(reference.pooled_attention_packed)
     contenders = eager_and_compiled(_positional(ops.pooled_attention_packed), plain)
     contenders["compiled, matmul"] = compiled(_broadcast_matmul)
-    contenders["compiled, no mix-order reductions"] = compiled(lambda *inputs: plain(*inputs), WITHOUT_MIXED_REDUCTIONS)
+    if mode.on_gpu:
+        unmixed = compiled(lambda *inputs: plain(*inputs), WITHOUT_MIXED_REDUCTIONS)
+        contenders["compiled, no mix-order reductions"] = unmixed
+    else:
+        contenders["eager, lean"] = lean_pooled_attention
     # qk and x are read twice and their gradients written; the output is written and its gradient read.
     read = HEADS / 2 + 1
     floor = mode.floor_bytes(batch * segments * tokens * channels, read + HEADS, 2 * read + HEADS)
     context = partial(tuned_plain_attention, tokens, [channels // 4], mode.device)
     label = mode.label(f"{by(batch, segments, tokens)}, C = {channels}")
     return Problem(label, inputs, contenders, plain, mode, floor, context)
+
+
+def at(shape: tuple[int, ...], _: None, mode: Mode) -> Problem:
+    batch, segments, tokens, channels = shape
+    if channels % 8:
+        raise ValueError("C must be a multiple of 8, since a head has C/4 channels and RoPE turns them in pairs")
+    return _problem(batch, segments, tokens, channels, mode)
 
 
 def problems() -> Iterator[Problem]:

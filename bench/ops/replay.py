@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 from unittest import mock
 
-from bench.harness.problem import Problem, our_work
-from bench.harness.results import NOT_RUN, OURS, Row
-from bench.harness.timing import Work, wall_times
-from bench.ops import sweep
 from fastfusion.backend import without
+from fastfusion.bench.harness.problem import Problem, our_work
+from fastfusion.bench.harness.results import NOT_RUN, OURS, Row
+from fastfusion.bench.harness.timing import Work, wall_times
+from fastfusion.bench.ops import sweep
 from fastfusion.kernels.runtime.replay import Replay
 
 UNREPLAYED = f"{OURS} without replay"

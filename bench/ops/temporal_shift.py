@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from math import prod
 
-from bench.harness.mode import GRAPHED, Mode, by
-from bench.harness.problem import Problem, eager_and_compiled
-from bench.harness.sizes import Sizes
 from fastfusion import ops, reference
+from fastfusion.bench.harness.mode import GRAPHED, Mode, by
+from fastfusion.bench.harness.problem import Problem, eager_and_compiled
+from fastfusion.bench.harness.sizes import Sizes
 
 
-def _problem(shape: tuple[int, ...], channels_last: bool, mode: Mode = GRAPHED) -> Problem:
+def at(shape: tuple[int, ...], channels_last: bool, mode: Mode = GRAPHED) -> Problem:
     return Problem(
         mode.label(by(*shape) + ", contiguous" * (not channels_last)),
         lambda: [mode.feature_map(shape, channels_last)],
@@ -21,10 +21,10 @@ def _problem(shape: tuple[int, ...], channels_last: bool, mode: Mode = GRAPHED) 
 
 
 def problems() -> Iterator[Problem]:
-    yield _problem((8, 8, 256, 56, 56), channels_last=True)
-    yield _problem((8, 8, 1024, 14, 14), channels_last=False)
+    yield at((8, 8, 256, 56, 56), channels_last=True)
+    yield at((8, 8, 1024, 14, 14), channels_last=False)
 
 
 def random_problem(sizes: Sizes, mode: Mode) -> Problem:
     clip = (sizes.choice((4, 8, 16)), sizes.of("width", 16), *sizes.image())
-    return _problem((sizes.batch(*clip), *clip), sizes.random() < 0.5, mode)
+    return at((sizes.batch(*clip), *clip), sizes.random() < 0.5, mode)

@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bench.harness.problem import Problem
-from bench.harness.results import NOT_RUN, OURS, Row
-from bench.harness.timing import Work, capture, device_samples
-from bench.ops import sweep
+from fastfusion.bench.harness.problem import Problem
+from fastfusion.bench.harness.results import NOT_RUN, OURS, Row
+from fastfusion.bench.harness.timing import Work, capture, device_samples
+from fastfusion.bench.ops import sweep
 from fastfusion.tuning import tune
 
 TUNABLE = ("beta_attention", "csa", "pooled_attention", "axis_attention", "mag")

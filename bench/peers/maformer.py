@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from bench.harness.problem import WITHOUT_MIXED_REDUCTIONS, compiler_options
+from fastfusion.bench.harness.compiling import WITHOUT_MIXED_REDUCTIONS, compiled, compiler_options
+from fastfusion.bench.peers.csa import collapsed_csa
+from fastfusion.bench.peers.pooled_attention import lean_pooled_attention
 from fastfusion.nn import CSA, MAG, BatchNormAct, ConvNormAct
+from fastfusion.ops._dispatch import Operator, observing
 
 
 def blocks(model: nn.Module) -> Iterable[nn.Module]:
@@ -45,3 +48,30 @@ FORMS = {
     "eager": Form(graphed=False),
     "eager float32": Form(graphed=False, half=False),
 }
+
+
+def _best_eager_form(operator: Operator, _: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    if operator.name == "pooled_attention_packed":
+        return lean_pooled_attention(*arguments, **{name: options[name] for name in ("alpha", "prior", "bias")})
+    if operator.name == "csa":
+        return collapsed_csa(arguments[0], [], *arguments[1:], **options)
+    return (collapsed_csa if operator.name == "mag" else operator.reference)(*arguments, **options)
+
+
+def _channels_first(model: nn.Module) -> nn.Module:
+    for module in model.modules():
+        if isinstance(module, CSA | MAG | ConvNormAct):
+            module.register_forward_pre_hook(
+                lambda _, inputs: tuple(x if x is None else x.contiguous() for x in inputs)
+            )
+    return model
+
+
+LITERAL = "eager"
+CPU_FORMS: dict[str, Callable[[nn.Module], Callable[[Tensor], Tensor]]] = {
+    LITERAL: lambda model: model,
+    "eager, channels-first": _channels_first,
+    "eager, collapsed and lean": lambda model: observing(_best_eager_form)(model.forward),
+    "compiled": compiled,
+}
+"""Each gives a model's forward pass, to be run under `use_backend("reference")`."""

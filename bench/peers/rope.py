@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from bench.harness.machine import DEVICE
+from fastfusion.bench.harness.machine import DEVICE
 from fastfusion.reference.rope import rope_angles
 
 

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bench.harness.machine import ON_GPU
-from bench.harness.results import OURS, Row
-from bench.harness.timing import capture, device_times, wall_times
 from fastfusion import data
+from fastfusion.bench.harness.machine import ON_GPU
+from fastfusion.bench.harness.results import OURS, Row
+from fastfusion.bench.harness.timing import capture, device_times, wall_times
 from fastfusion.data import _native
 
 _NTU120_CLIPS = 114_480

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bench.harness.results import OURS, Row
-from bench.harness.timing import wall_times
 from fastfusion import data, layouts
+from fastfusion.bench.harness.results import OURS, Row
+from fastfusion.bench.harness.timing import wall_times
 from fastfusion.runtime.distributed import World
 from fastfusion.runtime.hardware import choose_device, choose_dtype
 from fastfusion.tasks.base import Draw, Inputs

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from bench.harness.results import OURS, Row
 from fastfusion import data, files, report, training
+from fastfusion.bench.harness.results import OURS, Row
 from fastfusion.inference.classifier import Classifier
 from fastfusion.runs.folder import METRICS
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bench.harness.results import OURS, Row
-from bench.harness.timing import wall_times
 from fastfusion import data
+from fastfusion.bench.harness.results import OURS, Row
+from fastfusion.bench.harness.timing import wall_times
 from fastfusion.data.formats.video import opencv
 from fastfusion.data.sampling.frame_cache import BoundedCache
 from fastfusion.runtime.distributed import World

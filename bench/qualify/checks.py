@@ -14,11 +14,11 @@ from pkgutil import iter_modules
 
 import torch
 
-from bench.harness.machine import DEVICE, release_memory
-from bench.harness.results import FAILED, NOT_RUN, OK, OURS, Row
-from bench.qualify.jobs import Job
-from bench.qualify.self_checks import self_check_jobs
 from fastfusion import verify
+from fastfusion.bench.harness.machine import DEVICE, release_memory
+from fastfusion.bench.harness.results import FAILED, NOT_RUN, OK, OURS, Row
+from fastfusion.bench.qualify.jobs import Job
+from fastfusion.bench.qualify.self_checks import self_check_jobs
 from fastfusion.verify.calls import differentiate, draw_arguments, fused
 
 TOY_OPERATOR = "temporal_shift"

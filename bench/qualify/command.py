@@ -11,13 +11,13 @@ from pathlib import Path
 
 import torch
 
-from bench.harness import machine
-from bench.harness.results import PUBLISHED, Row, read_csv
-from bench.qualify.jobs import Backlog, Job, Stage
-from bench.qualify.ledger import Ledger
-from bench.qualify.runner import Runner
-from bench.qualify.stages import STAGES
-from bench.qualify.summary import failures, summary
+from fastfusion.bench.harness import machine
+from fastfusion.bench.harness.results import PUBLISHED, Row, read_csv
+from fastfusion.bench.qualify.jobs import Backlog, Job, Stage
+from fastfusion.bench.qualify.ledger import Ledger
+from fastfusion.bench.qualify.runner import Runner
+from fastfusion.bench.qualify.stages import STAGES
+from fastfusion.bench.qualify.summary import failures, summary
 from fastfusion.errors import InputError
 from fastfusion.files import writing
 

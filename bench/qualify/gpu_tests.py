@@ -10,10 +10,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from bench.harness.machine import release_memory
-from bench.harness.results import FAILED, NOT_RUN, OK, OURS, ROOT, Row
-from bench.qualify.checks import operators
-from bench.qualify.jobs import Job
+from fastfusion.bench.harness.machine import release_memory
+from fastfusion.bench.harness.results import FAILED, NOT_RUN, OK, OURS, ROOT, Row
+from fastfusion.bench.qualify.checks import operators
+from fastfusion.bench.qualify.jobs import Job
 
 CONTRACT, TOY_FILE = "tests/ops/test_contract.py", "tests/ops/test_temporal_shift.py"
 HUGE = "2_to_the_31"  # in the name of a test that needs nearly all of an 80 GB card

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from bench.harness.results import Row
+from fastfusion.bench.harness.results import Row
 
 
 @dataclass(frozen=True)

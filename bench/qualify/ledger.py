@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bench.harness.results import FAILED, NOT_RUN, OK, Row, write_csv
-from bench.harness.sources import digest, stamped
-from bench.qualify.jobs import Job
+from fastfusion.bench.harness.results import FAILED, NOT_RUN, OK, Row, write_csv
+from fastfusion.bench.harness.sources import digest, stamped
+from fastfusion.bench.qualify.jobs import Job
 
 JOB = "job"
 """The contender of such a row. Its benchmark is the stage, and its value the seconds that the job took."""

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from multiprocessing.connection import wait
 from typing import TextIO
 
-from bench.harness.results import FAILED, NOT_RUN, OK
-from bench.qualify.jobs import Backlog, Job
-from bench.qualify.ledger import Ledger, verdict
-from bench.qualify.worker import END, PAUSE, RESUME, ROW, Worker
+from fastfusion.bench.harness.results import FAILED, NOT_RUN, OK
+from fastfusion.bench.qualify.jobs import Backlog, Job
+from fastfusion.bench.qualify.ledger import Ledger, verdict
+from fastfusion.bench.qualify.worker import END, PAUSE, RESUME, ROW, Worker
 
 TICK_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 60

@@ -9,11 +9,11 @@ from unittest import mock
 
 import numpy as np
 
-from bench.harness.machine import release_memory
-from bench.harness.results import OURS, Row
-from bench.pipeline.epoch_rate import random_dataset
-from bench.qualify.jobs import Job
 from fastfusion import data, use_backend
+from fastfusion.bench.harness.machine import release_memory
+from fastfusion.bench.harness.results import OURS, Row
+from fastfusion.bench.pipeline.epoch_rate import random_dataset
+from fastfusion.bench.qualify.jobs import Job
 from fastfusion.runtime.distributed import World
 from fastfusion.runtime.hardware import choose_device
 from fastfusion.tasks import load_recipe, task_class

@@ -1,7 +1,7 @@
 """The stages, the most valuable first."""
 
-from bench.qualify import checks, gpu_tests, timings
-from bench.qualify.jobs import Stage
+from fastfusion.bench.qualify import checks, gpu_tests, timings
+from fastfusion.bench.qualify.jobs import Stage
 
 STAGES = (
     Stage("verify", "Every check of `fastfusion verify`, and the check before training", checks.verify_jobs),

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean, median
 
-from bench.harness.ratios import against_fastest_peer, pairs
-from bench.harness.results import FAILED, NOT_RUN, OK, SWEEP, Row
-from bench.harness.sources import is_stale
-from bench.harness.tables import figure, peer_name, table
-from bench.qualify.jobs import Stage
-from bench.qualify.ledger import JOB, endings
+from fastfusion.bench.harness.ratios import against_fastest_peer, pairs
+from fastfusion.bench.harness.results import FAILED, NOT_RUN, OK, SWEEP, Row
+from fastfusion.bench.harness.sources import is_stale
+from fastfusion.bench.harness.tables import figure, peer_name, table
+from fastfusion.bench.qualify.jobs import Stage
+from fastfusion.bench.qualify.ledger import JOB, endings
 from fastfusion.files import counted
 
 STALE = "stale"

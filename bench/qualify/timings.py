@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from bench.harness import timing
-from bench.harness.machine import HALF, ON_GPU, release_memory
-from bench.harness.mode import Mode
-from bench.harness.problem import Problem, measure_problem
-from bench.harness.results import NOT_RUN, Row
-from bench.harness.sizes import TOY, Sizes
-from bench.models import maformer, ucfformer
-from bench.ops import replay, sweep, temporal_shift, tuner
-from bench.peers.maformer import FORMS
-from bench.qualify.jobs import Job
 from fastfusion import use_backend
+from fastfusion.bench.harness import timing
+from fastfusion.bench.harness.machine import HALF, ON_GPU, release_memory
+from fastfusion.bench.harness.mode import Mode
+from fastfusion.bench.harness.problem import Problem, measure_problem
+from fastfusion.bench.harness.results import NOT_RUN, Row
+from fastfusion.bench.harness.sizes import TOY, Sizes
+from fastfusion.bench.models import maformer, ucfformer
+from fastfusion.bench.ops import replay, sweep, temporal_shift, tuner
+from fastfusion.bench.peers.maformer import FORMS
+from fastfusion.bench.qualify.jobs import Job
 from fastfusion.layouts import Layout
 from fastfusion.runtime.hardware import tuned_convolutions
 
@@ -59,7 +59,7 @@ def step_jobs(toy: bool) -> Iterator[Job]:
 
 
 def fusion_jobs(toy: bool) -> Iterator[Job]:
-    from bench.models import fusions
+    from fastfusion.bench.models import fusions
 
     size = TOY_STEP if toy else maformer.FULL
     yield _job("fusions", size.label, fusions.__name__, fusions.measure, size, gib=16)
@@ -90,7 +90,7 @@ def operator_jobs(toy: bool) -> Iterator[Job]:
     names = [name for name, _ in listed]
     for index in sorted(range(len(listed)), key=lambda index: names[:index].count(names[index])):
         name, call = names[index], (_on_listed, measure_problem, toy, index)
-        yield _job("operators", f"{name} {listed[index][1].label}", f"bench.ops.{name}", *call, gib=4)
+        yield _job("operators", f"{name} {listed[index][1].label}", f"fastfusion.bench.ops.{name}", *call, gib=4)
 
 
 def _point(toy: bool, index: int) -> Problem:
@@ -125,7 +125,7 @@ def model_jobs(toy: bool) -> Iterator[Job]:
     for label, setup in ucfformer.SETUPS.items():
         call = (ucfformer.measure_setup, label, setup)
         yield _job("models", f"ucfformer {label}", ucfformer.__name__, *call, gib=8, **_COMPILES_A_MODEL)
-    from bench.models import first_step, single_clip
+    from fastfusion.bench.models import first_step, single_clip
 
     for label in single_clip.PROBLEMS:
         yield _job(

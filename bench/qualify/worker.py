@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from bench.harness import turns
-from bench.harness.results import ROOT, Row, reason
-from bench.qualify.jobs import Job
+from fastfusion.bench.harness import turns
+from fastfusion.bench.harness.results import ROOT, Row, reason
+from fastfusion.bench.qualify.jobs import Job
 
 # A worker sends (kind, content): a row, a request to pause or resume the others, or a job's end with its error if any.
 ROW, PAUSE, RESUME, END = "row", "pause", "resume", "end"

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from fastfusion.cli.ablate import ablate
+from fastfusion.cli.bench import bench
 from fastfusion.cli.evaluate import evaluate
 from fastfusion.cli.export import export
 from fastfusion.cli.inspect import inspect
@@ -26,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train, ablate, recipes, evaluate, predict, export, inspect, verify, tune):
+for command in (train, ablate, recipes, evaluate, predict, export, inspect, verify, bench, tune):
     app.command()(command)
 
 

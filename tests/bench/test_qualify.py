@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import pytest
 
-from bench import report
-from bench.harness import sources
-from bench.harness.results import FAILED, NOT_RUN, OK, OURS, PUBLISHED, ROOT, Row, read_csv, write_csv
-from bench.qualify import checks
-from bench.qualify.command import main
-from bench.qualify.ledger import JOB
-from bench.qualify.self_checks import self_check_jobs
-from bench.qualify.stages import STAGES
+from fastfusion.bench import report
+from fastfusion.bench.harness import sources
+from fastfusion.bench.harness.results import FAILED, NOT_RUN, OK, OURS, PUBLISHED, ROOT, Row, read_csv, write_csv
+from fastfusion.bench.qualify import checks
+from fastfusion.bench.qualify.command import main
+from fastfusion.bench.qualify.ledger import JOB
+from fastfusion.bench.qualify.self_checks import self_check_jobs
+from fastfusion.bench.qualify.stages import STAGES
 from fastfusion.errors import InputError
 
 ORDER = ["verify", "tests", "step", "fusions", "replay", "operators", "sweep", "sanitizer", "tuner", "models"]

@@ -5,16 +5,17 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from bench.harness import timing, turns
-from bench.harness.mode import EAGER
-from bench.harness.problem import Problem, measure_problem, relative_error
-from bench.harness.ratios import against_fastest_peer
-from bench.harness.results import OK, OURS, WRONG, Row, read_csv, write_csv
-from bench.harness.tables import every_row, peer_name, speedups
-from bench.harness.training import judge
-from bench.models.maformer import Race
-from bench.peers.maformer import FORMS, Form
-from bench.qualify.timings import TOY_STEP
+from fastfusion.bench.harness import timing, turns
+from fastfusion.bench.harness.console import every_row
+from fastfusion.bench.harness.mode import EAGER
+from fastfusion.bench.harness.problem import Problem, measure_problem, relative_error
+from fastfusion.bench.harness.ratios import against_fastest_peer
+from fastfusion.bench.harness.results import OK, OURS, WRONG, Row, read_csv, write_csv
+from fastfusion.bench.harness.tables import peer_name, speedups
+from fastfusion.bench.harness.training import judge
+from fastfusion.bench.models.maformer import Race
+from fastfusion.bench.peers.maformer import FORMS, Form
+from fastfusion.bench.qualify.timings import TOY_STEP
 from fastfusion.errors import InputError
 
 ROWS = [
@@ -29,8 +30,8 @@ ROWS = [
 
 def test_the_speedup_is_against_the_fastest_peer_of_the_same_run():
     (line,) = speedups(against_fastest_peer(ROWS), ROWS).splitlines()[2:]
-    assert line == "| op | large | 100 µs | 250 µs, compiled | 2.50× | 80% | 1 / 2 | a GPU, **stale** |"
-    assert "| eager | 900 µs | 9.00 |" in every_row(ROWS)
+    assert line == "| op | large | 100 µs | 250 µs, compiled | 2.50× | 80% | 1.0 / 2.0 | a GPU, **stale** |"
+    assert ["eager", "900", "µs", "9.00", "3.0"] in [line.split() for line in every_row(ROWS)]
 
 
 def test_a_wrong_peer_counts_only_if_no_right_one_was_timed():
@@ -113,3 +114,11 @@ def test_a_slow_contender_gets_fewer_calls_in_a_turn(monkeypatch):
     works = {us: lambda count, us=us: calls.update({us: count}) or us for us in (10, 400, 5000)}
     assert timing.wall_times(works, turn_us=1000) == {10: 10, 400: 400, 5000: 5000}
     assert calls == {10: 20, 400: 3, 5000: 1}
+
+
+def test_peak_memory_is_the_most_that_is_held_at_once(device):
+    def work():
+        for _ in range(3):
+            torch.ones(2**20, device=device).add(1)
+
+    assert timing.peak_mib(work) == pytest.approx(8, abs=0.01)

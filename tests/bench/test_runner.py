@@ -9,17 +9,17 @@ from functools import partial
 
 import pytest
 
-from bench.harness.results import FAILED, NOT_RUN, OK, OURS, Row, read_csv
-from bench.qualify import runner
-from bench.qualify.jobs import Backlog, Job, Stage
-from bench.qualify.ledger import JOB, Ledger
+from fastfusion.bench.harness.results import FAILED, NOT_RUN, OK, OURS, Row, read_csv
+from fastfusion.bench.qualify import runner
+from fastfusion.bench.qualify.jobs import Backlog, Job, Stage
+from fastfusion.bench.qualify.ledger import JOB, Ledger
 from tests.bench import toy_jobs
 
 STAGES = [Stage("first", "", list), Stage("second", "", list), Stage("slow", "", list, head_start=0.25)]
 
 
 def job(function, *arguments, **options):
-    return Job("first", function.__name__, partial(function, *arguments), "bench.harness.sizes", **options)
+    return Job("first", function.__name__, partial(function, *arguments), "fastfusion.bench.harness.sizes", **options)
 
 
 def outcomes(path):
@@ -85,7 +85,7 @@ def test_a_second_run_does_only_what_is_left(path):
 
     assert left([raising, passing, new]) == [new, raising]
     assert left([passing], "a GPU with another torch") == [passing]
-    changed = replace(passing, covers="bench.harness.mode")
+    changed = replace(passing, covers="fastfusion.bench.harness.mode")
     assert left([changed]) == [changed]
     run(path, [passing, new])
     assert outcomes(path) == {"passing": (OK, ""), "beside_a_failed_peer": (OK, "")}

@@ -5,34 +5,18 @@ from itertools import count
 
 import pandas as pd
 import pytest
-import torch
 
-from bench import report
-from bench.harness.command import WITHOUT_A_GPU, main
-from bench.harness.results import OURS, Row, write_csv
-from bench.harness.sizes import TOY, Ranges, Sizes
-from bench.harness.tables import sweep_summary
-from bench.ops import sweep
 from fastfusion import ops
+from fastfusion.bench import report
+from fastfusion.bench.harness.results import OURS, Row, write_csv
+from fastfusion.bench.harness.sizes import TOY, Ranges, Sizes
+from fastfusion.bench.harness.tables import sweep_summary
+from fastfusion.bench.ops import sweep
 
 
 @pytest.fixture
-def on_cpu(monkeypatch):
-    if torch.cuda.is_available():
-        pytest.skip("with a GPU, the benchmarks use it")
-
-    def absent(*arguments, **options):
-        raise NotImplementedError("not on a CPU")
-
-    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
-    for module in ("beta_attention", "axis_attention"):
-        monkeypatch.setattr(f"bench.ops.{module}.flex_attention", absent)
-    monkeypatch.setattr(
-        "bench.harness.problem.wall_times", lambda works, **_: {name: 1.0 + 2 * (name != OURS) for name in works}
-    )
-    monkeypatch.setattr("bench.harness.command.WITHOUT_A_GPU", {*WITHOUT_A_GPU, "sweep"})
-    monkeypatch.setattr("bench.harness.timing.brief", False)  # the command sets it
-    monkeypatch.setattr(sweep, "point", partial(sweep.point, ranges=TOY))
+def on_cpu(bench, monkeypatch):
+    monkeypatch.setattr(sweep, "cpu_point", partial(sweep.cpu_point, ranges=TOY))
 
 
 def test_sizes_cover_their_ranges_and_stay_within_memory():
@@ -48,16 +32,25 @@ def test_points_follow_from_the_seed_and_take_every_mode(on_cpu):
     assert len({p.mode for p in first}) == 3 * 2 * 2
 
 
-def test_every_operator_agrees_with_its_peers(on_cpu, tmp_path, capsys):
-    main(["sweep", "--points", "48", "--out", str(tmp_path / "rows.csv")])
-    output, rows = capsys.readouterr().out, pd.read_csv(tmp_path / "rows.csv")
-    assert "| **All** | 48 | 0 | 3.00× | 3.00× |" in output
-    assert all(f"| {name} | 4 | 0 |" in output for name in sweep.OPERATORS)
-    assert all("SDPA" in name or "Flex" in name for name in rows["contender"][rows["value"].isna()])
-    assert not rows["note"].str.contains("wrong result").any()
+def test_every_operator_agrees_with_its_peers(on_cpu, bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(sweep, "cpu_point", partial(sweep.point, ranges=TOY))
+    output, rows = (
+        bench("sweep", "--points", 36, "--out", tmp_path / "rows.csv").out,
+        pd.read_csv(tmp_path / "rows.csv"),
+    )
+    assert "| **All** | 36 | 0 | 3.00× | 3.00× |" in output
+    assert all(f"| {name} | 3 | 0 |" in output for name in sweep.OPERATORS)
+    assert set(rows["status"]) == {"ok"}
 
 
-def test_an_interrupted_run_keeps_its_rows_and_goes_on(on_cpu, tmp_path, monkeypatch):
+def test_a_cpu_s_points_stay_small():
+    for index in range(sweep.CPU_POINTS):
+        problem = sweep.cpu_point(index, 0)
+        assert problem.mode.dtype in sweep.CPU_DTYPES
+        assert problem.floor_bytes < 2**28, problem.label
+
+
+def test_an_interrupted_run_keeps_its_rows_and_goes_on(on_cpu, bench, tmp_path, monkeypatch):
     calls = count(1)
 
     def interrupted(*arguments, measure=sweep.measure_problem):
@@ -65,10 +58,9 @@ def test_an_interrupted_run_keeps_its_rows_and_goes_on(on_cpu, tmp_path, monkeyp
             raise KeyboardInterrupt
         return measure(*arguments)
 
-    run = partial(main, ["sweep", "--points", "4", "--resume", "--out", str(tmp_path / "rows.csv")])
+    run = partial(bench, "sweep", "--points", 4, "--resume", "--out", tmp_path / "rows.csv")
     monkeypatch.setattr(sweep, "measure_problem", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        run()
+    run(status=130)
     kept = (tmp_path / "rows.csv").read_text(encoding="utf-8")
     assert kept.count(f",{OURS},") == 2
     run()
@@ -77,24 +69,23 @@ def test_an_interrupted_run_keeps_its_rows_and_goes_on(on_cpu, tmp_path, monkeyp
     assert (whole.count(f",{OURS},"), next(calls)) == (4, 6)
 
 
-def test_warming_checks_but_keeps_no_time(on_cpu, monkeypatch, tmp_path):
+def test_warming_checks_but_keeps_no_time(on_cpu, bench, monkeypatch, tmp_path):
     monkeypatch.setattr(ops, "csa", lambda x, *weights: 2 * x)
-    main(["sweep", "--points", "3", "--warm", "--ours", "--out", str(tmp_path / "rows.csv")])
-    assert pd.read_csv(tmp_path / "rows.csv")["status"].tolist() == ["wrong"]
+    output = bench("sweep", "--points", 3, "--warm", "--ours", "--out", tmp_path / "rows.csv", status=1).out
+    assert "(point 1): **failed**" in output
+    assert "point 0" not in output
+    assert not (tmp_path / "rows.csv").exists()
 
 
-def test_another_machine_s_rows_are_neither_continued_nor_lost(tmp_path, capsys, on_cpu):
+def test_another_machine_s_rows_are_neither_continued_nor_lost(bench, tmp_path):
     write_csv([Row("sweep", "csa", OURS, 1.0, machine="another GPU")], tmp_path / "rows.csv")
-    with pytest.raises(SystemExit):
-        main(["sweep", "--resume", "--out", str(tmp_path / "rows.csv")])
-    assert "measured on another GPU" in capsys.readouterr().err
+    assert "measured on another GPU" in bench("sweep", "--resume", "--out", tmp_path / "rows.csv", status=2).err
     assert "another GPU" in (tmp_path / "rows.csv").read_text(encoding="utf-8")
 
 
-def test_a_wrong_result_of_ours_is_reported_and_the_sweep_goes_on(on_cpu, monkeypatch, capsys):
+def test_a_wrong_result_of_ours_is_reported_and_the_sweep_goes_on(on_cpu, bench, monkeypatch):
     monkeypatch.setattr(ops, "csa", lambda x, *weights: 2 * x)
-    main(["sweep", "--points", "3"])
-    output = capsys.readouterr().out
+    output = bench("sweep", "--points", 3, status=1).out
     assert "(point 1): **failed**, `wrong result" in output
     assert "| **All** | 2 |" in output
 

@@ -6,8 +6,8 @@ import subprocess
 import sys
 import time
 
-from bench.harness import turns
-from bench.harness.results import FAILED, OURS, Row
+from fastfusion.bench.harness import turns
+from fastfusion.bench.harness.results import FAILED, OURS, Row
 
 ROW = Row("toy", "", OURS, 1.0)
 _TICKING = "import sys, time\nwhile True: print(file=open(sys.argv[1], 'a')); time.sleep(0.002)"

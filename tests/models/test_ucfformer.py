@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bench.peers.ucfformer import PlainUCFFormer
 from fastfusion import ops, use_backend
+from fastfusion.bench.peers.ucfformer import PlainUCFFormer
 from fastfusion.kernels.runtime.launch import launches
 from fastfusion.models import UCFFormer
 from fastfusion.models.backbones import STGCN, DeepConvLSTM

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from bench.peers.ucfformer import PlainEncoder, broadcast_attention
 from fastfusion import nn
+from fastfusion.bench.peers.ucfformer import PlainEncoder, broadcast_attention
 
 
 def encoder(fusion, **options):

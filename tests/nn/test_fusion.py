@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 import torch
 
-from bench import traffic
 from fastfusion import layouts, nn, use_backend
 from fastfusion.backend import without
+from fastfusion.bench import traffic
 from fastfusion.kernels.runtime.launch import launches, recording
 from fastfusion.models.backbones import ResNet
 from fastfusion.models.maformer import Block
