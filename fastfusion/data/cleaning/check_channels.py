@@ -21,8 +21,11 @@ def check_channels(origin: object, sample: list[Recording]) -> None:
     names = sample[0].sensors or [str(number + 1) for number in range(clips[0].shape[1])]
     faults = {name: _fault([clip[:, channel] for clip in clips]) for channel, name in enumerate(names)}
     others = ", ".join(f'"{name}"' for name, fault in faults.items() if not fault)
+    moving = np.any([(clip != clip[0]).any(0) for clip in clips], 0)
+    if not any(moves and not fault for moves, fault in zip(moving, faults.values(), strict=True)):
+        return  # there is no measurement to tell them from
     for name, fault in faults.items():
-        if fault and others:
+        if fault:
             raise InputError(
                 f"{origin}: the sensor channel {name} {fault}, which could give away the class. "
                 f"List the real channels in data.sensor_columns, as in [{others[:300]}]"
