@@ -12,6 +12,7 @@ from fastfusion.data.formats.format import FileFormat, Hints
 from fastfusion.data.formats.names import MODALITY_WORDS, words
 from fastfusion.data.formats.npy import read_array, read_header
 from fastfusion.data.formats.signals import Signal
+from fastfusion.data.formats.skeletons.holistic import body_and_hands
 from fastfusion.data.formats.skeletons.people import Person, gather
 from fastfusion.data.formats.tables import modality_of_rows
 from fastfusion.data.formats.tables.flat_rows import NARROWEST_SKELETON, unflatten
@@ -19,22 +20,14 @@ from fastfusion.errors import InputError
 from fastfusion.layouts import MAX_JOINTS
 
 _SNIFFED_ROWS = 200
-# MediaPipe Holistic, as it is usually flattened: the body with visibilities, perhaps the face, and the two hands.
-_BODY, _FACE, _HANDS = 33 * 4, 468 * 3, 2 * 21 * 3
 
 
 def skeleton_of(origin: str, array: np.ndarray, hints: Hints) -> Recording:
     if array.ndim != 2:
         return user_array(origin, array)
-    if _is_holistic(array):
-        body, hands = array[:, :_BODY].reshape(-1, 33, 4)[..., :3], array[:, -_HANDS:].reshape(-1, 42, 3)
-        return dataclasses.replace(user_array(origin, np.hstack([body, hands])), channels="xyz")
+    if (joints := body_and_hands(array)) is not None:
+        return dataclasses.replace(user_array(origin, joints), channels="xyz")
     return user_array(origin, unflatten(origin, array, hints.layout, hints.channels))
-
-
-def _is_holistic(rows: np.ndarray) -> bool:
-    visibility = rows[:, 3:_BODY:4]
-    return rows.shape[1] - _BODY - _HANDS in (0, _FACE) and not ((visibility < 0) | (visibility > 1)).any()
 
 
 def _shape(source: Source) -> tuple[int, ...]:

@@ -52,12 +52,17 @@ def test_the_shapes_of_a_frames_array(tmp_path, shape):
     np.testing.assert_array_equal(data.read_skeleton(arrays(tmp_path, poses[:, None], shape=shape)), poses[None])
 
 
-@pytest.mark.parametrize("face", [0, 468 * 3])
-def test_mediapipe_holistic_gives_the_body_and_the_hands(tmp_path, face):
-    rows = np.random.default_rng(0).random((3, 1, 132 + face + 126), np.float32)
-    (read,) = data.read_skeleton(arrays(tmp_path, rows))
-    assert read.shape == (3, 75, 3)
-    np.testing.assert_array_equal(read[2, [1, 74]], [rows[2, 0, 4:7], rows[2, 0, -3:]])
+@pytest.mark.parametrize("order", ["bh", "hb", "bfh", "fbh", "hbf", "bhf"])
+@pytest.mark.parametrize("hands_seen", [0, 1])
+def test_mediapipe_holistic_gives_the_body_and_the_hands(tmp_path, order, hands_seen):
+    random = np.random.default_rng(0)
+    body, hands, face = (random.random((3, *shape), np.float32) for shape in ((33, 4), (42, 3), (468, 3)))
+    for part in (body, hands, face):
+        part[..., 2] -= 0.5
+    hands[:, ::21, 2] = 1e-7
+    parts = {"b": body, "h": hands * hands_seen, "f": face}
+    (read,) = data.read_skeleton(arrays(tmp_path, np.hstack([parts[name].reshape(3, -1) for name in order])[:, None]))
+    np.testing.assert_array_equal(read, np.hstack([body[..., :3], parts["h"]]))
 
 
 def records(poses, **more):
