@@ -22,8 +22,22 @@ def are_names(names: Sequence[str]) -> bool:
 
 def check_layout(origin: object, layout: Layout, clips: list[np.ndarray]) -> None:
     """Refuses a stated layout that the coordinates [T,V,axes] of some clips clearly contradict."""
-    if clips and (reason := Anatomy(clips).contradiction(layout)):
+    if not clips:
+        return
+    if not (anatomy := Anatomy(clips)).fitting_layout():
+        _check_axes_alternate(origin, clips)
+    if reason := anatomy.contradiction(layout):
         raise InputError(f"{origin}: {reason}. Correct data.layout, or leave it out to have the data decide")
+
+
+def _check_axes_alternate(origin: object, clips: list[np.ndarray]) -> None:
+    """A row may list every joint's x, and then every y. Taken in threes, it still looks somewhat like joints."""
+    regrouped = Anatomy(clip.reshape(len(clip), clip.shape[2], -1).swapaxes(1, 2) for clip in clips)
+    if regrouped.fitting_layout():
+        raise InputError(
+            f"{origin}: each frame seems to list the x of every joint and then the y, not joint after joint. "
+            "Name the columns (x0, x1, ..., y0, y1, ...), or save arrays as [frames, joints, channels]"
+        )
 
 
 def choose_layout(origin: object, clips: list[np.ndarray], names: Sequence[str]) -> Layout:
@@ -31,14 +45,19 @@ def choose_layout(origin: object, clips: list[np.ndarray], names: Sequence[str])
     if (joints := clips[0].shape[1]) > MAX_JOINTS:
         raise InputError(f"{origin}: {joints:,} joints are more than the limit of {MAX_JOINTS}")
     anatomy = Anatomy(clips)
-    if are_names(names):
-        return found_layout(anatomy, names)
-    if fitting := anatomy.fitting_layout():
-        return fitting
+    if not are_names(names):
+        if fitting := anatomy.fitting_layout():
+            return fitting
+        _check_axes_alternate(origin, clips)
     over_time, over_joints = _changes(clips)
     advice = "If these are skeletons of [frames, joints, channels], set data.layout"
-    if anatomy.looks_like_body() is False and over_time < 0.7 * over_joints:
-        raise InputError(f"{origin}: the values move like sensor channels, not like {joints} joints. {advice}")
+    if anatomy.looks_like_body() is False and (are_names(names) or over_time < 0.7 * over_joints):
+        raise InputError(
+            f"{origin}: the values move like sensor channels, not like {joints} joints. {advice}. "
+            "If they are sensors, put the word imu in the files' names"
+        )
+    if are_names(names):
+        return found_layout(anatomy, names)
     if (usual := BY_JOINT_COUNT.get(joints)) and not anatomy.contradiction(usual):
         return usual
     if over_time > 2 * over_joints:

@@ -1,5 +1,6 @@
 """What a dataset's reader returns: a list of clips that have not been read yet."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -25,6 +26,15 @@ class Entry:
     subject: str | None = None
     recording: str | None = None
     split: str | None = None
+    possible_subject: str = ""
+
+    def refused(self, message: str) -> "Entry":
+        """One that is reported with the damaged clips, and can be skipped as they can."""
+
+        def read(_modalities: Collection[str]) -> RawClip:
+            raise InputError(message)
+
+        return dataclasses.replace(self, read=read)
 
 
 @dataclass

@@ -32,6 +32,7 @@ class Recording:
         unit: of the coordinates, "m", "cm" or "mm", where the file says.
         layout: the one whose joints the file names, if any.
         joint_names: what the file calls its joints, if anything.
+        subject: who performs, where the file says.
     """
 
     origin: str
@@ -47,6 +48,7 @@ class Recording:
     layout: Layout | None = None
     joint_names: tuple[str, ...] = ()
     whole: "Recording | None" = None
+    subject: str = ""
 
     @property
     def frames(self) -> int:

@@ -6,6 +6,7 @@ from fastfusion.data.datasets import folders, frame_folders, labelled_rows, mani
 from fastfusion.data.datasets.benchmarks import ctr_gcn, ntu, nw_ucla, pyskl, utd_mhad
 from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.data.datasets.stacks import arrays, uea
+from fastfusion.data.formats import tables
 from fastfusion.data.formats.registry import CONVERSIONS
 from fastfusion.errors import InputError
 
@@ -37,4 +38,8 @@ def list_clips(place: Place) -> Catalogue:
         if advice := CONVERSIONS.get(source.suffix):
             raise InputError(f"{source}: {advice}")
     *others, last = dict.fromkeys(kind.name for kind in place.kinds)
-    raise InputError(f"{place.path}: no dataset is recognised here; expected {', '.join(others)} or {last}")
+    advice = ". If these tables have a label on every row, name its column in data.label_column"
+    has_tables = any(source.suffix in tables.FORMAT.suffixes for source in place.tree.values())
+    raise InputError(
+        f"{place.path}: no dataset is recognised here; expected {', '.join(others)} or {last}{advice * has_tables}"
+    )

@@ -25,6 +25,7 @@ class Signal:
     rows_uncertain: bool = False
     names: tuple[str, ...] = ()
     units: tuple[str, ...] = ()
+    subject: str = ""
 
     def __post_init__(self) -> None:
         if self.values.ndim != 2 or not self.values.size:
@@ -51,6 +52,7 @@ def combine(signals: list[Signal], rate: float = 50.0) -> Recording:
     )
     units = tuple(unit for signal in signals for unit in signal.units or [""] * signal.values.shape[1])
     channels: dict[str, Any] = {"sensors": names * (len(names) == width), "sensor_units": units * any(units)}
+    channels["subject"] = signals[0].subject
     if any(signal.times is None for signal in signals):
         if len({(len(signal.values), signal.times is None) for signal in signals}) > 1:
             raise InputError(f"{origin}: sensor files need a time column each, or none and the same number of rows")

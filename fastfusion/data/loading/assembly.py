@@ -14,6 +14,7 @@ import numpy as np
 
 from fastfusion.data.cleaning.guess_format import settle_format
 from fastfusion.data.cleaning.inertial import inertial_steps
+from fastfusion.data.cleaning.odd_orders import odd_orders
 from fastfusion.data.cleaning.skeleton import skeleton_steps
 from fastfusion.data.cleaning.steps import clean
 from fastfusion.data.core.catalogue import Catalogue, DamagedDatasetError, Entry, natural_order
@@ -26,7 +27,7 @@ from fastfusion.data.formats.durations import check_durations
 from fastfusion.data.landmarks import MARK, outline_of
 from fastfusion.data.loading import notes as wording
 from fastfusion.data.loading.dataset import Clips, Dataset
-from fastfusion.data.loading.provenance import provenance_of
+from fastfusion.data.loading.provenance import provenance_of, with_stated_subjects
 from fastfusion.data.splits import digests_of
 from fastfusion.errors import InputError
 
@@ -43,6 +44,7 @@ class _Cleaned:
     digests: tuple[int, int, int]
     outlines: list[np.ndarray]
     anomalies: Counter[str]
+    subject: str
 
 
 class ClipsBuilder:
@@ -70,7 +72,9 @@ class ClipsBuilder:
         wholes: list[Recording | Video] = [part.whole or part for part in parts]
         if not wholes and raw.rgb and raw.rgb != Video(raw.rgb.source):
             wholes.append(raw.rgb)
-        return _Cleaned(skeleton, inertial, raw.rgb, digests_of(raw), list(map(self._outline_of, wholes)), anomalies)
+        subject = next((part.subject for part in (raw.skeleton, raw.inertial) if part and part.subject), "")
+        outlines = list(map(self._outline_of, wholes))
+        return _Cleaned(skeleton, inertial, raw.rgb, digests_of(raw), outlines, anomalies, subject)
 
     def append(self, name: str, clip: _Cleaned) -> None:
         self._names.append(name)
@@ -112,7 +116,7 @@ def assemble(
         except InputError as error:
             return type(error)(str(error))  # without its traceback, which holds the file's contents
 
-    kept, digests, outlines, damaged = list[Entry](), [], [], {}
+    kept, digests, stated, outlines, damaged = list[Entry](), [], [], [], {}
     for done, (entry, clip) in enumerate(zip(entries, _map(read, entries, catalogue.parallel), strict=True), 1):
         if progress:
             progress(done, len(entries))
@@ -125,14 +129,23 @@ def assemble(
             outlines += [(len(kept), mark["radius"], mark["point"]) for marks in clip.outlines for mark in marks]
             kept.append(entry)
             digests.append(clip.digests)
+            stated.append(clip.subject)
     builder.anomalies["damaged_files"] = len(damaged)
     clips = builder.finish(trim_persons=not (clip_format or catalogue.format or options.persons))
+    if clips.skeleton and not (clip_format or catalogue.format):
+        odd = {kept[n].name: f"{kept[n].name}: {why}" for n, why in odd_orders(clips.skeleton, clips.format).items()}
+        if odd and options.skip_damaged:
+            again = [entry.refused(odd[entry.name]) if entry.name in odd else entry for entry in catalogue.entries]
+            return assemble(origin, dataclasses.replace(catalogue, entries=again), options, None, folder, progress)
+        damaged |= dict.fromkeys(odd.values(), True)
     if damaged and not (options.skip_damaged and kept):
         raise InputError(wording.refusal(damaged, others_are_readable=bool(kept)))
     if not kept:
         raise InputError(f"{origin}: no clip is usable. {' '.join(clips.notes)}")
 
-    provenance = provenance_of(kept, options.split_by, is_benchmark=catalogue.format is not None)
+    provenance = provenance_of(
+        with_stated_subjects(kept, stated), options.split_by, is_benchmark=catalogue.format is not None
+    )
     dataset = Dataset(
         **vars(clips),
         **_labels_and_splits(catalogue, kept),

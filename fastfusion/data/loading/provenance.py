@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from fastfusion.data.core.catalogue import Entry
@@ -57,12 +58,22 @@ def provenance_of(entries: list[Entry], split_by: SplitBy | None, *, is_benchmar
         if split_by == "clip":  # if they are not, they may be the sensors or cameras of one recording
             unnamed = [re.sub(f"(?i){word}", "", name) for name, word in zip(names, subjects, strict=True)]
             recordings = _recordings(entries, unnamed, nobody)
+    elif len(found := sorted({entry.possible_subject for entry in entries} - {""})) > 1:
+        subjects = [entry.possible_subject for entry in entries]
+        reason = f"the tables' {found[0]} and {found[1]} may be people (data.subject_column can name their column)"
     else:
         return Provenance(None, recordings)
     if split_by != "subject":
         return Provenance(None, recordings, Suspicion(subjects, reason))
     notes = [f"Clips that name no subject are never held out: {subjects.count(''):,}."] * ("" in subjects)
     return Provenance(subjects, _recordings(entries, names, subjects), notes=notes)
+
+
+def with_stated_subjects(entries: list[Entry], stated: list[str]) -> list[Entry]:
+    """`stated` is what each clip's own file says, if anything. One name in all files is only a logger's default."""
+    if len(set(stated) - {""}) < 2:
+        return entries
+    return [replace(entry, subject=entry.subject or own or None) for entry, own in zip(entries, stated, strict=True)]
 
 
 def _given_subjects(entries: list[Entry]) -> list[str]:

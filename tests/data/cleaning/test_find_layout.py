@@ -138,3 +138,44 @@ def test_a_file_name_of_msr_action3d_does_not_outweigh_the_bones(tmp_path, layou
     rows = np.pad(performance(1, layout).reshape(-1, 3), [(0, 0), (0, 1)], constant_values=1)
     path = write(tmp_path / "a01_s01_e01_skeleton3D.txt", csv_text(rows, delimiter=" "))
     assert data.load(path).format.layout == layout
+
+
+@pytest.mark.parametrize("order", [SHUFFLED, [3, 2, 1, 0, *range(4, 20)]], ids=["shuffled", "utd20"])
+def test_one_file_in_another_order_is_named_among_many(tmp_path, order):
+    write(folders(tmp_path, numbers=range(12)) / "a" / "99.npy", performance(13)[:, order])
+    with pytest.raises(InputError, match=r"1 damaged file .*a/99: unlike in the other clips, the joints"):
+        data.load(tmp_path)
+    dataset = data.load(tmp_path, skip_damaged=True)
+    assert len(dataset) == 12 and "a/99" not in dataset.names and dataset.anomalies["damaged_files"] == 1
+    np.testing.assert_array_equal(dataset.skeleton[0], data.read_clips([performance(0)], dataset.format).skeleton[0])
+
+
+def test_a_clip_that_shows_half_the_body_is_not_odd(tmp_path):
+    half = performance(13, layouts.COCO17, 2)
+    half[:, [0, 1, 3, 5, 7, 9, *range(11, 17)]] = np.nan
+    write(folders(tmp_path, numbers=range(12), layout=layouts.COCO17, axes=2) / "a" / "99.npy", half)
+    assert len(data.load(tmp_path)) == 13
+
+
+@pytest.mark.parametrize("layout", [None, "kinect20"])
+def test_rows_of_every_x_and_then_every_y_are_not_joint_after_joint(tmp_path, layout):
+    for number in range(4):
+        rows = performance(number).swapaxes(1, 2).reshape(-1, 60)
+        write(tmp_path / "ab"[number % 2] / f"{number}.csv", csv_text(rows))
+    with pytest.raises(InputError, match="the x of every joint and then the y"):
+        data.load(tmp_path, layout=layout)
+    named = write(tmp_path / "named.csv", csv_text(rows, [f"{axis}{n}" for axis in "xyz" for n in range(20)]))
+    np.testing.assert_allclose(data.read_skeleton(named)[0], performance(3), atol=1e-5)
+
+
+def test_sensors_that_are_named_after_joints_are_no_skeleton(tmp_path):
+    names = [f"{joint}_{axis}" for joint in layouts.KINECT20.joint_names[4:16] for axis in "xyz"]
+    for number in range(4):
+        for kind in ("take", "imu"):
+            write(
+                tmp_path / kind / "ab"[number % 2] / f"{kind}{number}.csv",
+                csv_text(sensor_channels(number, 100, 36), names),
+            )
+    with pytest.raises(InputError, match=r"move like sensor channels.*put the word imu"):
+        data.load(tmp_path / "take")
+    assert data.load(tmp_path / "imu").format.inertial_channels == 36

@@ -162,3 +162,33 @@ def test_two_unnamed_columns_of_numbers_are_asked_about(tmp_path):
 def test_anything_doubtful_is_refused_with_its_cause(tmp_path, frame, options, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path / "a.csv", frame, **options)
+
+
+def test_an_unknown_label_column_is_asked_for(tmp_path):
+    write(tmp_path / "a.csv", session(["sit", "walk"]).rename(columns={"activity": "gt"}).to_csv(index=False))
+    with pytest.raises(InputError, match=r"name its column in data\.label_column"):
+        load(tmp_path)
+    assert labels_of(load(tmp_path, label_column="gt")) == ["sit", "walk"]
+
+
+@pytest.mark.parametrize("column", ["pid", "id", "name"])
+def test_a_column_that_may_name_people_is_asked_about(tmp_path, column):
+    takes = [
+        session([label], 2 * n + k, trial=2 * n + k, **{column: n}) for n in range(5) for k, label in enumerate("ab")
+    ]
+    with pytest.raises(InputError, match=rf"{column}=0 and {column}=1 may be people \(data\.subject_column"):
+        load(tmp_path / "a.csv", pd.concat(takes))
+    for options in ({"subject_column": column}, {"split_by": "subject"}):
+        dataset = load(tmp_path / "a.csv", **options)
+        assert len(set(dataset.subjects)) == 5 and len(set(dataset.subjects[dataset.splits["test"]])) == 1
+    assert len(load(tmp_path / "a.csv", split_by="clip").splits["test"]) == 2
+
+
+def test_tables_in_class_folders_give_their_subjects(tmp_path):
+    for number in range(10):
+        label = "ab"[number % 2]
+        frame = session([label], number, user="uvwxy"[number // 2], rig="test")
+        write(tmp_path / label / f"{number}.csv", frame.to_csv(index=False))
+    dataset = load(tmp_path)
+    assert dataset.subjects.tolist() == [*"uvwxy"] * 2 and len(set(dataset.subjects[dataset.splits["test"]])) == 1
+    assert load(tmp_path, subject_column="rig").subjects is None

@@ -5,12 +5,11 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import numpy as np
 
 from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split, natural_order
-from fastfusion.data.core.recording import RawClip
 from fastfusion.data.core.sources import Source
 from fastfusion.data.datasets.folders import SUBJECT_FOLDER, is_paperwork, without_modality
 from fastfusion.data.datasets.kind import DatasetKind, Place
@@ -105,11 +104,7 @@ def _catalogue(place: Place, tables: dict[str, Source]) -> Catalogue:
         unlabelled = f"{place.path}: no row has a label; data.label_column can name their column"
         raise InputError(next(iter(faults.values()), unlabelled))
     entries, rule = describe_sides(place.path, entries, "tables")
-    # A damaged table is reported with the damaged clips, so that it can be skipped as they can.
-    entries += [
-        dataclasses.replace(entries[0], name=name, read=functools.partial(_refuse, fault))
-        for name, fault in faults.items()
-    ]
+    entries += [dataclasses.replace(entries[0], name=name).refused(fault) for name, fault in faults.items()]
     return Catalogue("clips", entries, split_rule=rule, notes=list(notes.values()))
 
 
@@ -142,15 +137,14 @@ def _entries(
                 {sheet_of(file).modality for file, _ in parts},
                 functools.partial(read_run, reader, sheet_of, parts),
                 subject=run.subject or None,
-                recording="/".join(filter(None, (names[0], run.subject, run.recording, run.side))),
+                recording="/".join(
+                    filter(None, (names[0], run.subject, run.possible_subject, run.recording, run.side))
+                ),
                 split=_side(sheet_of(name).source, name, run.side),
+                possible_subject=run.possible_subject,
             )
         )
     return entries
-
-
-def _refuse(fault: str, _modalities: Collection[str]) -> RawClip:
-    raise InputError(fault)
 
 
 def _side(source: Source, name: str, cell: str) -> str | None:

@@ -3,6 +3,7 @@
 import functools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -44,6 +45,7 @@ class Run(NamedTuple):
     subject: str
     recording: str
     side: str
+    possible_subject: str
 
 
 def open_sheet(source: Source, name: str, reader: FileReader, table: Table, *, alone: bool = True) -> Sheet:
@@ -135,8 +137,25 @@ def find_runs(sheet: Sheet, label: int, subject: int | None) -> list[tuple[Run, 
         ends |= (steps < -LONGEST_STEP_BACK) | (steps > max(_PAUSE, 10 * np.median(steps)))
     if sheet.modality == "inertial" and 2 * ends.sum() > len(rows):
         raise table.error(1, label, "most runs of one label are a single row; are the rows shuffled?")
-    runs = [(Run(*(names[part[0]] for names in facts)), part) for part in np.split(rows, np.flatnonzero(ends) + 1)]
+    starts = np.flatnonzero(np.r_[True, ends])
+    others = _possible_subjects(sheet, facts[0], rows, ends) if subject is None else [""] * len(starts)
+    parts = zip(np.split(rows, starts[1:]), others, strict=True)
+    runs = [(Run._make([*(names[part[0]] for names in facts), other]), part) for part, other in parts]
     return [(run, part) for run, part in runs if run.label]
+
+
+def _possible_subjects(sheet: Sheet, labels: np.ndarray, rows: np.ndarray, ends: np.ndarray) -> list[str]:
+    """For each run, its cells in the unused columns that could tell people apart, whatever they are called.
+
+    Such a column changes only between runs, and each of its values occurs with several labels.
+    """
+    first_rows, telling = rows[np.r_[True, ends]], []
+    for column in (column for role in ("note", "track", "unnamed") for column in sheet.columns.roles.get(role, ())):
+        cells = sheet.table.rows[:, column]
+        if not (_changes(cells[rows]) & ~ends).any() and all(cells := cells[first_rows]):
+            classes = Counter(cell for cell, _ in set(zip(cells, labels[first_rows], strict=True)))
+            telling += [[f"{sheet.table.name(column)}={cell.strip()}" for cell in cells]] * (min(classes.values()) > 1)
+    return [" ".join(cells[run] for cells in telling) for run in range(len(first_rows))]
 
 
 def read_run(

@@ -10,6 +10,7 @@ import numpy as np
 
 from fastfusion.data.core.options import ColumnChoices
 from fastfusion.data.formats.names import column_range, words
+from fastfusion.data.formats.tables.header import filled
 from fastfusion.data.formats.tables.table import Table
 from fastfusion.data.formats.tables.trends import book_of, counts_up, is_steady, is_whole, rises
 from fastfusion.errors import InputError
@@ -54,6 +55,11 @@ class Columns:
 
     def first(self, role: str) -> int | None:
         return next(iter(self.roles.get(role, ())), None)
+
+    def subject_of(self, table: Table) -> str:
+        """Who performs, if a column names one person throughout."""
+        names = set() if (column := self.first("subject")) is None else set(filled(set(table.rows[:, column])))
+        return names.pop() if len(names) == 1 else ""
 
     def keeping(self, table: Table, features: list[int], size: int = 0) -> "Columns":
         """With these features. Each other column that had no role gets the one that its values suggest."""

@@ -74,6 +74,7 @@ def read_poses(table: Table, columns: Columns, hints: Hints) -> Recording:
         recording,
         channels="".join(channels) if channels and not table.made_up_axes else None,
         layout=layout,
+        subject=columns.subject_of(table),
         joint_names=layout.joint_names if layout else spelled_out(order),
         unit=next((stated for stated in (unit, table.unit) if QUANTITY.get(stated) == "length"), None),
     )

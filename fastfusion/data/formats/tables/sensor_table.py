@@ -155,4 +155,6 @@ def _read_signal(table: Table, columns: Columns, sensor: str) -> Signal:
     if (times := row_times(table, columns)) is not None:
         table.refuse(np.diff(times, prepend=times[0]) < -LONGEST_STEP_BACK, time_column(table, columns) or 0, RESTART)
     names, units = tuple(name for name, _ in channels), tuple(unit for _, unit in channels)
-    return Signal(table.origin, table.numbers(features), times, table.has_empty_rows, names, units)
+    return Signal(
+        table.origin, table.numbers(features), times, table.has_empty_rows, names, units, columns.subject_of(table)
+    )
