@@ -105,6 +105,14 @@ def test_mmpose(tmp_path):
         np.testing.assert_array_equal(data.read_skeleton(write(tmp_path / "a.json", json.dumps(content))), poses[None])
 
 
+def test_mmposes_joint_names_beat_the_usual_order(tmp_path):
+    poses, names = walker(), layouts.COCO17.joint_names[::-1]
+    people = [{"keypoints": pose[::-1, :2].tolist(), "keypoint_scores": pose[::-1, 2].tolist()} for pose in poses]
+    frames = [{"frame_id": number, "instances": [one]} for number, one in enumerate(people, 1)]
+    content = {"meta_info": {"keypoint_id2name": dict(enumerate(names))}, "instance_info": frames}
+    np.testing.assert_array_equal(data.read_skeleton(write(tmp_path / "a.json", json.dumps(content))), poses[None])
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

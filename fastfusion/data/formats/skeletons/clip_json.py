@@ -34,8 +34,11 @@ def _read_skeleton(source: Source, hints: Hints) -> Recording:
                 names = next((kind["keypoints"] for kind in coco.get("categories", ()) if kind.get("keypoints")), None)
             case [{"image_id": _}, *_] | [] as records:
                 recording, names = _from_records(origin, records, {}), None
-            case ([{"instances": _}, *_] as frames) | {"instance_info": frames}:
+            case [{"instances": _}, *_] as frames:
                 recording, names = _from_mmpose(origin, frames), None
+            case {"instance_info": frames} as mmpose:
+                numbered = mmpose.get("meta_info", {}).get("keypoint_id2name", {})
+                recording, names = _from_mmpose(origin, frames), [numbered[n] for n in sorted(numbered, key=int)]
             case _:
                 raise InputError(f"{source}: is not the JSON of OpenPose, AlphaPose, COCO, MMPose or NW-UCLA")
         return with_joint_names(recording, names, hints) if names else with_usual_layout(recording, "coco17")
