@@ -11,7 +11,6 @@ from fastfusion.data.core.recording import RawClip, Recording
 from fastfusion.data.core.sources import Video
 from fastfusion.files import blaming
 
-PERSON_WORDS = "subject|subj|participant|performer|person|user|volunteer|actor|patient"
 _VIDEO_BYTES = 64 << 10
 
 

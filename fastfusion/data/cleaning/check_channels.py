@@ -1,4 +1,4 @@
-"""Catching a label or a clock among the sensor channels, whatever its name and its file's format.
+"""Catching sensor channels that are none, whatever their names and their files' format.
 
 One file cannot tell a label from an axis that is dead. Several can, since the label differs between them.
 """
@@ -6,7 +6,7 @@ One file cannot tell a label from an axis that is dead. Several can, since the l
 import numpy as np
 
 from fastfusion.data.core.recording import Recording
-from fastfusion.data.formats.tables.trends import ENOUGH_ROWS, book_of, is_steady
+from fastfusion.data.formats.tables.trends import ENOUGH_ROWS, book_of, is_steady, time_is_last
 from fastfusion.errors import InputError
 
 _FEWEST_CLIPS = 3
@@ -15,7 +15,14 @@ _MOST_CHANGES = 4  # of a label within a clip; a slow sensor whose samples are r
 
 def check_channels(origin: object, sample: list[Recording]) -> None:
     """`sample` holds clips of the same channels."""
-    clips = [recording.values[0, :, 0] for recording in sample if recording.frames >= ENOUGH_ROWS]
+    clips = [recording.values[0, :, 0] for recording in sample]
+    if clips and not sample[0].sensors and all(len(clip) > 1 and time_is_last(clip[None]) for clip in clips):
+        samples, width = clips[0].shape
+        raise InputError(
+            f"{origin}: sensor data of [{samples}, {width}] looks like [channels, samples]; transpose it. "
+            f'If there really are {width} channels, set data.sensor_columns to ["1-{width}"]'
+        )
+    clips = [clip for clip in clips if len(clip) >= ENOUGH_ROWS]
     if len(clips) < _FEWEST_CLIPS:
         return
     names = sample[0].sensors or [str(number + 1) for number in range(clips[0].shape[1])]

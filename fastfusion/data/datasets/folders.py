@@ -14,10 +14,9 @@ from fastfusion.data.core.catalogue import Catalogue, Entry, choose_split, natur
 from fastfusion.data.core.sources import Source, is_clutter
 from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.data.datasets.sides import describe_sides, side_named
-from fastfusion.data.formats.names import MODALITY_WORDS, SENSOR_WORD, SENSORS, sensor_rank
+from fastfusion.data.formats.names import MODALITY_WORDS, PERSON_WORDS, SENSOR_WORD, SENSORS, sensor_rank
 from fastfusion.data.formats.registry import FileReader, modality_of
 from fastfusion.data.formats.tables import table
-from fastfusion.data.splits import PERSON_WORDS
 from fastfusion.errors import InputError
 
 _WORDS = "|".join(word.pattern for word in MODALITY_WORDS.values())

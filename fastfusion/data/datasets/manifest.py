@@ -20,11 +20,11 @@ from fastfusion.data.datasets.folders import without_modality
 from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.data.datasets.sides import describe_sides, side_named
 from fastfusion.data.datasets.spans import Span
-from fastfusion.data.formats.names import SENSOR_WORD, SENSORS, sensor_rank, words
+from fastfusion.data.formats.names import PERSON_WORDS, SENSOR_WORD, SENSORS, sensor_rank, words
 from fastfusion.data.formats.registry import FileReader
 from fastfusion.data.formats.tables.flat_rows import NARROWEST_SKELETON
 from fastfusion.data.formats.tables.table import SUFFIXES, Table, read_table
-from fastfusion.data.splits import PERSON_WORDS, linked, plain_number
+from fastfusion.data.splits import linked, plain_number
 from fastfusion.errors import InputError
 
 _COLUMNS = {

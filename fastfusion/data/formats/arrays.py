@@ -14,8 +14,8 @@ from fastfusion.data.formats.npy import read_array, read_header
 from fastfusion.data.formats.signals import Signal
 from fastfusion.data.formats.skeletons.holistic import body_and_hands
 from fastfusion.data.formats.skeletons.people import Person, gather
-from fastfusion.data.formats.tables import modality_of_rows
 from fastfusion.data.formats.tables.flat_rows import NARROWEST_SKELETON, unflatten
+from fastfusion.data.formats.tables.modality import modality_of_rows
 from fastfusion.errors import InputError
 from fastfusion.layouts import MAX_JOINTS
 

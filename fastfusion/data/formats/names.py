@@ -13,6 +13,7 @@ SENSOR_NAMES = ("acc", "gyro", "mag")
 AXES = ("x", "y", "z", "w")
 _INITIALS = {"a": "acc", "[gw]": "gyro", "m": "mag"}
 SENSOR_WORD = re.compile("|".join(SENSORS), re.IGNORECASE)
+PERSON_WORDS = "subject|subj|participant|performer|person|user|volunteer|actor|patient"
 MODALITY_WORDS = {
     "skeleton": re.compile(r"skeletons?|poses?|keypoints|landmarks|joints", re.IGNORECASE),
     "inertial": re.compile(rf"inertial|imu|sensors?|{SENSOR_WORD.pattern}", re.IGNORECASE),

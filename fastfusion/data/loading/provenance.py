@@ -9,8 +9,8 @@ from typing import NamedTuple
 from fastfusion.data.core.catalogue import Entry
 from fastfusion.data.core.options import SplitBy
 from fastfusion.data.datasets.sides import side_named
-from fastfusion.data.formats.names import MODALITY_WORDS, words
-from fastfusion.data.splits import PERSON_WORDS, Suspicion, plain_number
+from fastfusion.data.formats.names import MODALITY_WORDS, PERSON_WORDS, words
+from fastfusion.data.splits import Suspicion, plain_number
 
 _WORD_START = r"(?:(?<![a-zA-Z])|(?<=[a-z])(?=[A-Z]))"
 _PERSON = re.compile(rf"{_WORD_START}(?i:(?:{PERSON_WORDS})(?:[-_ ]?id)?)[-_ ]?0*([0-9]+)")

@@ -139,3 +139,14 @@ def test_many_sensor_channels_in_an_array_are_no_skeleton(tmp_path):
     channels = np.random.default_rng(0).normal(size=(4, 80, 60))
     assert data.load(stack(tmp_path, channels)).modalities == ("inertial",)
     assert data.modality_of(write(tmp_path / "alone.npy", channels[0])) == "inertial"
+
+
+@pytest.mark.parametrize("spare", [1, 2, 3])
+@pytest.mark.parametrize("clips", [SIGNALS, SIGNALS.swapaxes(1, 2)], ids=["samples first", "channels first"])
+def test_the_spare_axis_of_a_2d_convolutions_input_means_nothing(tmp_path, clips, spare):
+    np.testing.assert_array_equal(inertial(data.load(stack(tmp_path, np.expand_dims(clips, spare)))), SIGNALS)
+
+
+def test_still_poses_keep_their_one_frame(tmp_path):
+    dataset = data.load(stack(tmp_path, np.stack([person(seed, 1) for seed in range(4)])))
+    assert dataset.skeleton[0].shape == (1, 1, 17, 2)

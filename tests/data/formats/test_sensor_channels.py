@@ -236,3 +236,10 @@ def test_many_sensor_columns_are_no_skeleton(tmp_path, width):
     assert data.modality_of(path) == "inertial"
     with pytest.raises(InputError, match="holds sensor channels"):
         data.read_skeleton(path)
+
+
+def test_samples_are_not_taken_for_channels():
+    clips = [{"inertial": signal} for signal in np.random.default_rng(0).normal(size=(4, 6, 100)).cumsum(2)]
+    with pytest.raises(InputError, match=r"\[6, 100\] looks like \[channels, samples\]"):
+        data.read_clips(clips)
+    assert data.read_clips(clips, sensor_columns=["1-100"]).format.inertial_channels == 100

@@ -14,9 +14,10 @@ from fastfusion.data.core.recording import RawClip
 from fastfusion.data.core.sources import Source
 from fastfusion.data.formats.registry import FileReader
 from fastfusion.data.formats.signals import combine
-from fastfusion.data.formats.tables import modality_of_table
 from fastfusion.data.formats.tables.clock import LONGEST_STEP_BACK, row_times
 from fastfusion.data.formats.tables.columns import Columns
+from fastfusion.data.formats.tables.header import NO_VALUE
+from fastfusion.data.formats.tables.modality import modality_of_table
 from fastfusion.data.formats.tables.pose_table import pose_columns, read_poses
 from fastfusion.data.formats.tables.sensor_table import read_signals, sensor_columns
 from fastfusion.data.formats.tables.table import Table
@@ -25,7 +26,7 @@ from fastfusion.errors import InputError
 
 _PAUSE = 2.0  # seconds, after which one label goes on as another clip
 _SUMMARIES = ("total", "sum", "mean", "average")
-_NO_LABEL = ("", "nan", "n/a", "#n/a", "null")  # "none" may be a class
+_NO_LABEL = NO_VALUE - {"none", "na"}  # those may be classes
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,8 @@ def _possible_subjects(sheet: Sheet, labels: np.ndarray, rows: np.ndarray, ends:
         cells = sheet.table.rows[:, column]
         if not (_changes(cells[rows]) & ~ends).any() and all(cells := cells[first_rows]):
             classes = Counter(cell for cell, _ in set(zip(cells, labels[first_rows], strict=True)))
-            telling += [[f"{sheet.table.name(column)}={cell.strip()}" for cell in cells]] * (min(classes.values()) > 1)
+            if min(classes.values()) > 1:
+                telling.append([f"{sheet.table.name(column)}={cell.strip()}" for cell in cells])
     return [" ".join(cells[run] for cells in telling) for run in range(len(first_rows))]
 
 

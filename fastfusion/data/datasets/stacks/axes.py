@@ -10,8 +10,10 @@ from fastfusion.data.core.recording import RawClip
 from fastfusion.data.formats import arrays, npy
 from fastfusion.data.formats.format import Hints
 from fastfusion.data.formats.signals import Signal, combine
-from fastfusion.data.formats.tables import modality_of_rows
+from fastfusion.data.formats.tables.modality import modality_of_rows
+from fastfusion.data.formats.tables.trends import time_is_last
 from fastfusion.errors import InputError
+from fastfusion.layouts import BY_JOINT_COUNT
 
 _SAMPLE = 32
 _USUAL_ORDER = ("persons", "frames", "samples", "joints", "channels", "joints × channels")
@@ -19,10 +21,11 @@ _USUAL_ORDER = ("persons", "frames", "samples", "joints", "channels", "joints ×
 
 @dataclass(frozen=True)
 class Axes:
-    """`stored` names a clip's axes, in the array's order."""
+    """`stored` names a clip's axes, in the array's order. `spare` is one of length 1 that means nothing."""
 
     stored: tuple[str, ...]
     hints: Hints
+    spare: tuple[int, ...] = ()
 
     @property
     def modality(self) -> str:
@@ -30,11 +33,13 @@ class Axes:
 
     def by_time(self, values: np.ndarray) -> np.ndarray:
         """One row for each frame or sample."""
-        values = np.moveaxis(values, self.stored.index("samples" if self.modality == "inertial" else "frames"), 0)
+        time = self.stored.index("samples" if self.modality == "inertial" else "frames")
+        values = np.moveaxis(values.squeeze(self.spare), time, 0)
         return values.reshape(len(values), -1)
 
     def clip(self, origin: str, values: np.ndarray) -> RawClip:
-        values = values.transpose([self.stored.index(name) for name in _USUAL_ORDER if name in self.stored])
+        order = [self.stored.index(name) for name in _USUAL_ORDER if name in self.stored]
+        values = values.squeeze(self.spare).transpose(order)
         if self.modality == "inertial":
             return RawClip(inertial=combine([Signal.of_array(origin, values, self.hints.sensor_columns)]))
         return RawClip(arrays.skeleton_of(origin, values, self.hints))
@@ -43,12 +48,19 @@ class Axes:
 def settle_axes(rows: npy.Rows, hints: Hints, modalities: Collection[str] | None) -> Axes:
     """`modalities` are those that the user asks for, if any."""
     stored: tuple[str, ...]
-    match rows.shape:
+    asked = {"skeleton", "inertial"} & set(modalities or ())
+    # 2D convolutions want an axis of length 1 beside a sensor's samples. Still poses have one too, for their frame.
+    is_pose = asked == {"skeleton"} or hints.layout or BY_JOINT_COUNT.keys() & rows.shape
+    spare = (
+        (rows.shape.index(1),)
+        if len(rows.shape) == 3 and 1 in rows.shape and (asked == {"inertial"} or not is_pose)
+        else ()
+    )
+    match [length for axis, length in enumerate(rows.shape) if axis not in spare]:
         case (_, _):
-            sample = np.stack([rows[number] for number in range(0, len(rows), len(rows) // _SAMPLE + 1)])
-            if channels_first := _time_is_last(sample):
+            sample = np.stack([rows[n].squeeze(spare) for n in range(0, len(rows), len(rows) // _SAMPLE + 1)])
+            if channels_first := time_is_last(sample):
                 sample = sample.swapaxes(1, 2)
-            asked = {"skeleton", "inertial"} & set(modalities or ())
             modality = asked.pop() if len(asked) == 1 else _modality(sample, hints)
             stored = ("samples", "channels") if modality == "inertial" else ("frames", "joints × channels")
             stored = stored[::-1] if channels_first else stored
@@ -65,7 +77,7 @@ def settle_axes(rows: npy.Rows, hints: Hints, modalities: Collection[str] | None
                 f"{rows.source}: {[len(rows), *rows.shape]} is neither [clips, samples, channels] nor "
                 "[clips, frames, joints, 2-4 channels]"
             )
-    return Axes(stored, hints)
+    return Axes(stored, hints, spare)
 
 
 def _modality(sample: np.ndarray, hints: Hints) -> str:
@@ -75,15 +87,3 @@ def _modality(sample: np.ndarray, hints: Hints) -> str:
     except InputError:
         return "inertial"
     return "skeleton" if hints.layout else statistics.mode(modality_of_rows(clip * 1.0) for clip in sample[:7])
-
-
-def _time_is_last(sample: np.ndarray) -> bool:
-    """Whether [N,a,b] is [clips, channels, samples], as in aeon and PyTorch. A signal changes gradually with time."""
-    _, first, last = sample.shape
-    if first == 1 or last <= first:
-        return first == 1
-    with np.errstate(all="ignore"):
-        values = np.nan_to_num(sample.astype(np.float64), posinf=0, neginf=0)
-        along_first, along_last = (np.abs(np.diff(values, axis=axis)).mean() for axis in (1, 2))
-    # Signals that are like noise, as those of muscles are, leave only the lengths to go by.
-    return bool(along_last < 0.7 * along_first or (last > 8 * first and along_last < 1.2 * along_first))

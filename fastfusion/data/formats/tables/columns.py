@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastfusion.data.core.options import ColumnChoices
-from fastfusion.data.formats.names import column_range, words
+from fastfusion.data.formats.names import PERSON_WORDS, column_range, words
 from fastfusion.data.formats.tables.header import filled
 from fastfusion.data.formats.tables.table import Table
 from fastfusion.data.formats.tables.trends import book_of, counts_up, is_steady, is_whole, rises
@@ -29,7 +29,7 @@ _ROLES = {
     "counter": r"\w*counter|(packet|sample|seq|sequence)(id|index|number|num|no|count)",
     "sensor": r"(sensor|device)(id|name|type)?|type",
     "label": rf"(\w*label|class|action|activity|target|category|gesture|exercise|annotation){_NUMBERED}",
-    "subject": rf"(subject|subj|user|participant|performer|volunteer|patient){_NUMBERED}",
+    "subject": rf"({PERSON_WORDS}){_NUMBERED}",
     "recording": rf"(session|trial|recording|experiment|take|file|video|clip)(path|{_NUMBERED})",
     "split": r"split|subset",
     "image": r"image(id|name|path)?",

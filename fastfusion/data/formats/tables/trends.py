@@ -56,3 +56,15 @@ def book_of(column: np.ndarray) -> Book | None:
     if np.median(np.diff(values)) == 1 and is_whole(values):
         return "counter"
     return "clock" if unevenness(values) < 0.05 or (len(values) >= _MANY_ROWS and not curves(values)) else None
+
+
+def time_is_last(sample: np.ndarray) -> bool:
+    """Whether [N,a,b] is [clips, channels, samples], as in aeon and PyTorch. A signal changes gradually with time."""
+    _, first, last = sample.shape
+    if first == 1 or last <= first:
+        return first == 1
+    with np.errstate(all="ignore"):
+        values = np.nan_to_num(sample.astype(np.float64), posinf=0, neginf=0)
+        along_first, along_last = (np.abs(np.diff(values, axis=axis)).mean() for axis in (1, 2))
+    # Signals that are like noise, as those of muscles are, leave only the lengths to go by.
+    return bool(along_last < 0.7 * along_first or (last > 8 * first and along_last < 1.2 * along_first))
