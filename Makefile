@@ -27,7 +27,7 @@ lint: .venv/dev.stamp
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/* csrc/ops/*)
 
 .venv/demo.stamp: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --editable .

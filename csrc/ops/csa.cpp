@@ -1,0 +1,440 @@
+// CSA and MAG, without the dense 3×3 convolution; docs/operators/csa.md derives this form.
+//
+// A group of c channels stays in the cache through all its passes. The backward pass repeats the forward one there,
+// which is cheaper than saving anything but x.
+#include <numeric>
+
+#include "planes.h"
+#include "softmax.h"
+
+namespace fastfusion {
+namespace {
+
+constexpr Index kTaps = 9;
+
+// One part's weights, or their gradients, in the order in which `ops.csa` takes them.
+struct Weights {
+  float *mix, *mix_bias, *taps, *tap_bias, *gain, *shift;
+
+  static Index count(Index c) { return (1 + kTaps) * c * c + 4 * c; }
+
+  Weights(float* flat, Index c)
+      : mix(flat),
+        mix_bias(mix + c * c),
+        taps(mix_bias + c),
+        tap_bias(taps + kTaps * c * c),
+        gain(tap_bias + c),
+        shift(gain + c) {}
+};
+
+float dot(const float* a, const float* b, Index count) {
+  Vec total{};
+  for (Index i = 0; i < count; i += kLanes) total += load(a + i, count - i) * load(b + i, count - i);
+  return sum(total);
+}
+
+void add_scaled(float* __restrict to, float factor, const float* from, Index count) {
+  for (Index i = 0; i < count; ++i) to[i] += factor * from[i];
+}
+
+Scores<true> softmax(float* values, Index count) {
+  std::fill(values + count, values + padded(count), -INFINITY);
+  const Scores<true> scores{values, ceil_div(count, kLanes), kLanes};
+  scores.softmax(-INFINITY);
+  return scores;
+}
+
+// What all groups of a part share. x1's mean is the norm's bias, so its softmax a1 is the same for all, and with it
+// the convolution collapses into one stencil for each channel.
+struct Part {
+  Grid grid;
+  Index c;
+  Weights weights;
+  Floats a1, stencils;
+
+  Part(Grid grid, Index c, float* flat) : grid(std::move(grid)), c(c), weights(flat, c), a1(c), stencils(kTaps * c, 0) {
+    std::copy_n(weights.shift, c, &a1[0]);
+    softmax(a1, c);
+    for (Index o = 0; o < c; ++o) add_scaled(stencils, a1[o], weights.taps + o * kTaps * c, kTaps * c);
+  }
+};
+
+// The sums over many groups. What passes through a1 is linear in the last two, so it is added once, at the end.
+struct Gradients {
+  Weights weights;
+  float *stencils, *logit;
+
+  static Index count(Index c) { return Weights::count(c) + kTaps * c + 1; }
+
+  Gradients(float* flat, Index c) : weights(flat, c), stencils(flat + Weights::count(c)), logit(stencils + kTaps * c) {}
+
+  void add_what_passes_through_a1(const Part& part) const {
+    const Index c = part.c;
+    const Floats da1(c, 0);
+    for (Index o = 0; o < c; ++o) {
+      da1[o] = part.weights.tap_bias[o] * *logit + dot(part.weights.taps + o * kTaps * c, stencils, kTaps * c);
+      weights.tap_bias[o] += part.a1[o] * *logit;
+      add_scaled(weights.taps + o * kTaps * c, part.a1[o], stencils, kTaps * c);
+    }
+    Scores<true>{part.a1, ceil_div(c, kLanes), kLanes}.differentiate(da1);
+    add_scaled(weights.shift, 1, da1, c);
+  }
+};
+
+// One group at a time. A channel's "line" holds a value for each column, and then one for each row.
+class Group {
+ public:
+  Group(const Part& part, const Planes& x, double eps)
+      : part_(part),
+        w_(part.weights),
+        x_(x),
+        c_(part.c),
+        height_(part.grid.height),
+        width_(part.grid.width),
+        rows_(padded(width_)),
+        line_(rows_ + padded(height_)),
+        share_(1.0 / (height_ * width_)),
+        eps_(eps),
+        means_(c_, line_),
+        gates_(c_, line_),
+        dgates_(c_, line_),
+        dmeans_(c_, line_),
+        windows_(kTaps * c_),
+        dwindows_(kTaps * c_),
+        a2_(c_),
+        da2_(c_, 0),
+        channels_(c_),
+        gate_(part.grid, 1),
+        dlogit_(part.grid, 1) {}
+
+  // The group that starts at channel `first` of the planes becomes its output.
+  void forward(Index first) {
+    find_gate(first);
+    for (Index i = 0; i < c_; ++i) {
+      float *const x = plane(i), *const gate = gate_.row(0, 0);
+      each_vector([&](Index at, Index, Index) { store(x + at, load(x + at) * load(gate + at)); });
+    }
+  }
+
+  // The same channels of `dy` become x's gradient.
+  void backward(Index first, const Planes& dy, const Gradients& sums) {
+    find_gate(first);
+    const float total = find_dlogit(dy.row(first, 0));
+    *sums.logit += total;
+    for (Index i = 0; i < c_; ++i) {
+      const float moment = correlate(i, sums.stencils + i * kTaps);
+      Channel& channel = channels_[i];
+      channel.dlogit_mean = total * share_, channel.slope = moment * share_ * channel.inverse_deviation;
+      da2_[i] = w_.gain[i] * moment + w_.shift[i] * total;
+      sums.weights.gain[i] += a2_[i] * moment, sums.weights.shift[i] += a2_[i] * total;
+      find_dgates(i);
+    }
+    back_through_gates(sums.weights);
+    back_through_a2(sums.weights);
+    for (Index i = 0; i < c_; ++i) find_dx(i, dy.row(first + i, 0));
+  }
+
+ private:
+  // u is x times its row's and its column's gate. The logit holds gain · (u - mean).
+  struct Channel {
+    float mean, remainder;  // one float would round the mean, and a small deviation would magnify that
+    float inverse_deviation, gain, dlogit_mean, slope;
+
+    INLINE Vec centred(Vec u) const { return u - mean - remainder; }
+    INLINE Vec du(Vec u, Vec dlogit) const { return gain * (dlogit - dlogit_mean - slope * centred(u)); }
+  };
+
+  float* plane(Index i) const { return x_.row(first_ + i, 0); }
+
+  // `visit(offset in a plane, row, column)`
+  template <class Visit>
+  INLINE void each_vector(Visit visit) const {
+    for (Index h = 0, height = height_, width = width_, pitch = x_.pitch; h < height; ++h) {
+      for (Index w = 0; w < width; w += kLanes) visit(h * pitch + w, h, w);
+    }
+  }
+
+  // `value(offset, row, column)` gives two vectors, which are summed into a line's columns and its rows.
+  template <class Value>
+  INLINE void sum_lines(float* line, Value value) const {
+    std::fill_n(line, line_, 0.f);
+    for (Index h = 0, width = width_, pitch = x_.pitch; h < height_; ++h) {
+      Vec total{};
+      for (Index w = 0; w < width; w += kLanes) {
+        const auto [for_column, for_row] = value(h * pitch + w, h, w);
+        add_to(line + w, for_column), total += for_row;
+      }
+      line[rows_ + h] = sum(total);
+    }
+  }
+
+  void sums_to_means(float* line) const {
+    for (Index i = 0; i < line_; i += kLanes) store(line + i, load(line + i) / float(i < rows_ ? height_ : width_));
+  }
+
+  // With kSign = -1 this is the transposed stencil.
+  template <int kSign>
+  static INLINE Vec stencil(const float* centre, Index pitch, const float* taps) {
+    Vec rows[3] = {};
+    UNROLLED for (int tap = 0; tap < kTaps; ++tap) {
+      rows[tap / 3] += taps[tap] * load(centre + kSign * ((tap / 3 - 1) * pitch + tap % 3 - 1));
+    }
+    return rows[0] + rows[1] + rows[2];
+  }
+
+  // A tap reads every position but one edge row and one edge column: `visit(tap, row, column)`, with -1 for none.
+  template <class Visit>
+  INLINE void each_window(Visit visit) const {
+    const Index rows[] = {height_ - 1, -1, 0}, columns[] = {width_ - 1, -1, 0};
+    UNROLLED for (int tap = 0; tap < kTaps; ++tap) visit(tap, rows[tap / 3], columns[tap % 3]);
+  }
+
+  void find_gate(Index first) {
+    first_ = first;
+    for (Index i = 0; i < c_; ++i) find_means(i);
+    multiply(gates_, {w_.mix, c_, 1}, means_, c_, line_, c_);
+    for (Index o = 0; o < c_; ++o) {
+      for (Index i = 0; i < line_; i += kLanes) {
+        const Vec gate = sigmoid(load(gates_[o] + i) + w_.mix_bias[o]);
+        store(gates_[o] + i, first_lanes(i < rows_ ? width_ - i : rows_ + height_ - i) ? gate : Vec{});
+      }
+      a2_[o] = w_.tap_bias[o] + dot(w_.taps + o * kTaps * c_, windows_, kTaps * c_);
+    }
+    softmax(a2_, c_);
+
+    float* const logit = gate_.row(0, 0);
+    const Vec offset = splat(dot(part_.a1, w_.tap_bias, c_) + dot(a2_, w_.shift, c_));
+    each_vector([&](Index at, Index, Index) { store(logit + at, offset); });
+    for (Index i = 0; i < c_; ++i) {
+      const Channel channel = channels_[i] = normalise(i);
+      const float *x = plane(i), *columns = gates_[i], *rows = columns + rows_;
+      float taps[kTaps];
+      std::copy_n(part_.stencils + i * kTaps, kTaps, taps);
+      each_vector([&, pitch = x_.pitch](Index at, Index h, Index w) {
+        const Vec u = load(x + at) * (rows[h] * load(columns + w));
+        add_to(logit + at, stencil<1>(x + at, pitch, taps) + channel.gain * channel.centred(u));
+      });
+    }
+    each_vector([&, width = width_](Index at, Index, Index w) {
+      store(logit + at, first_lanes(width - w) ? sigmoid(load(logit + at)) : Vec{});
+    });
+  }
+
+  // The means of a channel's columns, of its rows, and of what each tap reads.
+  void find_means(Index i) {
+    const float* const x = plane(i);
+    float* const line = means_[i];
+    sum_lines(line, [&](Index at, Index, Index) { return std::pair{load(x + at), load(x + at)}; });
+    Vec totals{};
+    for (Index w = 0; w < width_; w += kLanes) totals += load(line + w);
+    each_window([&, total = sum(totals)](int tap, Index h, Index w) {
+      const float corner = h >= 0 && w >= 0 ? x[h * x_.pitch + w] : 0;
+      windows_[i * kTaps + tap] = (total - (h >= 0 ? line[rows_ + h] : 0) - (w >= 0 ? line[w] : 0) + corner) * share_;
+    });
+    sums_to_means(line);
+  }
+
+  // A second pass, about the mean, keeps the variance from cancelling.
+  Channel normalise(Index i) const {
+    const float *x = plane(i), *columns = gates_[i], *rows = columns + rows_;
+    const auto moments = [&](float centre) {
+      Vec totals{}, squares{};
+      for (Index w = 0; w < width_; w += kLanes) {
+        const Vec gate = load(columns + w), centres = first_lanes(width_ - w) ? splat(centre) : Vec{};
+        Vec total{}, square{};
+        for (Index h = 0; h < height_; ++h) {
+          const Vec centred = load(x + h * x_.pitch + w) * (rows[h] * gate) - centres;
+          total += centred, square += centred * centred;
+        }
+        totals += total, squares += square;
+      }
+      return std::pair{sum(totals) * share_, sum(squares) * share_};
+    };
+    const float guess = moments(0).first;
+    const auto [offset, square] = moments(guess);
+    const float inverse_deviation = 1 / std::sqrt(std::max(square - offset * offset, 0.f) + eps_);
+    return {guess, offset, inverse_deviation, a2_[i] * w_.gain[i] * inverse_deviation, 0, 0};
+  }
+
+  // Returns its sum.
+  float find_dlogit(const float* dy) const {
+    const float *x = plane(0), *gates = gate_.row(0, 0);
+    float* const dlogit = dlogit_.row(0, 0);
+    Vec total{};
+    each_vector([&, c = c_, step = x_.plane](Index at, Index, Index) {
+      Vec dgate{};
+      for (Index i = 0; i < c; ++i) dgate += load(dy + i * step + at) * load(x + i * step + at);
+      const Vec gate = load(gates + at), value = dgate * gate * (1 - gate);
+      store(dlogit + at, value), total += value;
+    });
+    return sum(total);
+  }
+
+  // Adds the stencil's gradient to `dtaps`, and returns the sum of dlogit times the normalised u.
+  float correlate(Index i, float* dtaps) const {
+    const float *x = plane(i), *columns = gates_[i], *rows = columns + rows_, *dlogit = dlogit_.row(0, 0);
+    Vec taps[kTaps] = {}, moment{};
+    each_vector([&, pitch = x_.pitch, channel = channels_[i]](Index at, Index h, Index w) {
+      const Vec g = load(dlogit + at);
+      UNROLLED for (int tap = 0; tap < kTaps; ++tap) taps[tap] +=
+          g * load(x + at + (tap / 3 - 1) * pitch + tap % 3 - 1);
+      moment += g * channel.centred(load(x + at) * (rows[h] * load(columns + w)));
+    });
+    UNROLLED for (int tap = 0; tap < kTaps; ++tap) dtaps[tap] += sum(taps[tap]);
+    return sum(moment) * channels_[i].inverse_deviation;
+  }
+
+  // The gradients under the gates' sigmoids. A gate's slope is gate · (1 - gate), and u holds the first factor.
+  void find_dgates(Index i) const {
+    const float *x = plane(i), *gates = gates_[i], *rows = gates + rows_, *dlogit = dlogit_.row(0, 0);
+    float* const line = dgates_[i];
+    sum_lines(line, [&, channel = channels_[i]](Index at, Index h, Index w) {
+      const Vec u = load(x + at) * (rows[h] * load(gates + w)), term = u * channel.du(u, load(dlogit + at));
+      return std::pair{term, term};
+    });
+    for (Index at = 0; at < line_; at += kLanes) store(line + at, load(line + at) * (1 - load(gates + at)));
+  }
+
+  // Leaves in dmeans_ what each column and each row adds to its elements' gradients.
+  void back_through_gates(const Weights& sums) const {
+    multiply(dmeans_, {w_.mix, 1, c_}, dgates_, c_, line_, c_);
+    for (Index o = 0; o < c_; ++o) {
+      sums_to_means(dmeans_[o]);
+      Vec total{};
+      for (Index at = 0; at < line_; at += kLanes) total += load(dgates_[o] + at);
+      sums.mix_bias[o] += sum(total);
+      for (Index i = 0; i < c_; ++i) sums.mix[o * c_ + i] += dot(dgates_[o], means_[i], line_);
+    }
+  }
+
+  void back_through_a2(const Weights& sums) const {
+    std::fill(da2_ + c_, da2_ + padded(c_), 0.f);
+    Scores<true>{a2_, ceil_div(c_, kLanes), kLanes}.differentiate(da2_);
+    std::fill_n(&dwindows_[0], kTaps * c_, 0.f);
+    for (Index o = 0; o < c_; ++o) {
+      sums.tap_bias[o] += da2_[o];
+      add_scaled(sums.taps + o * kTaps * c_, da2_[o], windows_, kTaps * c_);
+      add_scaled(dwindows_, da2_[o] * share_, w_.taps + o * kTaps * c_, kTaps * c_);
+    }
+  }
+
+  void find_dx(Index i, float* dy) const {
+    const float *x = plane(i), *columns = gates_[i], *rows = columns + rows_, *dwindows = dwindows_ + i * kTaps;
+    const float *gate = gate_.row(0, 0), *dlogit = dlogit_.row(0, 0);
+    float *const by_column = dmeans_[i], *const by_row = by_column + rows_, everywhere = 0, taps[kTaps];
+    std::copy_n(part_.stencils + i * kTaps, kTaps, taps);
+    each_window([&](int tap, Index h, Index w) {
+      everywhere += dwindows[tap];
+      if (h >= 0) by_row[h] -= dwindows[tap];
+      if (w >= 0) by_column[w] -= dwindows[tap];
+    });
+    each_vector([&, channel = channels_[i], pitch = x_.pitch, width = width_](Index at, Index h, Index w) {
+      const Vec gates = rows[h] * load(columns + w);
+      const Vec through_u = gates * channel.du(load(x + at) * gates, load(dlogit + at));
+      const Vec through_means = load(by_column + w) + (by_row[h] + everywhere);
+      const Vec dx =
+          load(dy + at) * load(gate + at) + through_u + through_means + stencil<-1>(dlogit + at, pitch, taps);
+      store(dy + at, first_lanes(width - w) ? dx : Vec{});
+    });
+    each_window([&](int tap, Index h, Index w) {
+      if (h >= 0 && w >= 0) dy[h * x_.pitch + w] += dwindows[tap];
+    });
+  }
+
+  const Part& part_;
+  const Weights w_;
+  const Planes& x_;
+  const Index c_, height_, width_, rows_, line_;  // rows_ is where a line's rows start
+  const float share_, eps_;
+  Index first_ = 0;
+  Matrix means_, gates_, dgates_, dmeans_;
+  Floats windows_, dwindows_, a2_, da2_;
+  std::vector<Channel> channels_;
+  Planes gate_, dlogit_;
+};
+
+// The work on one body part: slabs of a few groups of one sample, split into `chunks` tasks.
+struct Slabs {
+  Index channels, all_channels, per_sample, count, chunks, cost;
+
+  Slabs(const Tensor& x, const Part& part) : all_channels(x.size[1]) {
+    // In channels-last memory a slab should be whole cache lines, or at least nearly fill a few.
+    const Index line = x.is_bfloat16 ? 32 : 16, whole = std::lcm(part.c, line);
+    channels = x.stride[1] != 1 ? part.c : whole <= 3 * line ? whole : part.c * std::max<Index>(1, 2 * line / part.c);
+    channels = std::min(channels, all_channels);
+    per_sample = ceil_div(all_channels, channels), count = x.size[0] * per_sample;
+    chunks = std::min(count, kMostPartials);
+    cost = 4 * x.size[0] * all_channels * part.grid.height * part.grid.width;
+  }
+
+  // `visit(sample, first channel, channels)`
+  template <class Visit>
+  void each(Index chunk, Visit visit) const {
+    const Range range(count, chunk, chunks);
+    for (Index slab = range.first; slab < range.last; ++slab) {
+      const Index first = slab % per_sample * channels;
+      visit(slab / per_sample, first, std::min(channels, all_channels - first));
+    }
+  }
+};
+
+// `joints` has each part's count, and `weights` a row for each part.
+template <class Visit>
+bool each_part(const Tensor& x, const Index* joints, const Tensor& weights, Index c, Visit visit) {
+  return unless_out_of_memory([&] {
+    const Index parts = weights.size[0], all_joints = std::accumulate(joints, joints + parts, Index{0});
+    for (Index index = 0, first = 0; index < parts; first += joints[index++]) {
+      const Part part(Grid(x, first, joints[index], all_joints), c, weights.floats() + weights.at(index));
+      visit(index, part, Slabs(x, part));
+    }
+  });
+}
+
+struct Worker {
+  Planes x, dy;
+  Group group;
+
+  Worker(const Part& part, Index channels, bool backward, double eps)
+      : x(part.grid, channels), dy(part.grid, backward ? channels : 1), group(part, x, eps) {}
+};
+
+}  // namespace
+
+KERNEL csa_forward(const Pool& pool, const Tensor& x, const Index* joints, const Tensor& weights, Index c, double eps,
+                   const Tensor& y) {
+  return each_part(x, joints, weights, c, [&](Index, const Part& part, const Slabs& slabs) {
+    for_each_task(pool, slabs.chunks, slabs.cost, [&] {
+      return [&, worker = std::make_unique<Worker>(part, slabs.channels, false, eps)](Index chunk) {
+        slabs.each(chunk, [&](Index sample, Index first, Index channels) {
+          worker->x.read(x, sample, first, channels);
+          for (Index start = 0; start < channels; start += c) worker->group.forward(start);
+          worker->x.write(y, sample, first, channels);
+        });
+      };
+    });
+  });
+}
+
+KERNEL csa_backward(const Pool& pool, const Tensor& x, const Index* joints, const Tensor& weights, Index c, double eps,
+                    const Tensor& dy, const Tensor& dx, const Tensor& dweights) {
+  return each_part(x, joints, weights, c, [&](Index index, const Part& part, const Slabs& slabs) {
+    const Index size = padded(Gradients::count(c));
+    const Floats partials(std::max<Index>(slabs.chunks, 1) * size, 0);
+    for_each_task(pool, slabs.chunks, slabs.cost, [&] {
+      return [&, worker = std::make_unique<Worker>(part, slabs.channels, true, eps)](Index chunk) {
+        const Gradients sums(partials + chunk * size, c);
+        slabs.each(chunk, [&](Index sample, Index first, Index channels) {
+          worker->x.read(x, sample, first, channels);
+          worker->dy.read(dy, sample, first, channels);
+          for (Index start = 0; start < channels; start += c) worker->group.backward(start, worker->dy, sums);
+          worker->dy.write(dx, sample, first, channels);
+        });
+      };
+    });
+    for (Index chunk = 1; chunk < slabs.chunks; ++chunk) add_scaled(partials, 1, partials + chunk * size, size);
+    Gradients(partials, c).add_what_passes_through_a1(part);
+    std::copy_n(&partials[0], Weights::count(c), dweights.floats() + dweights.at(index));
+  });
+}
+
+}  // namespace fastfusion

@@ -1,0 +1,178 @@
+// One vector type, as wide as the instruction set that this build is for. No other file depends on that set.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
+#define UNROLLED _Pragma("GCC unroll 16")
+
+namespace fastfusion {
+
+using Index = int64_t;
+
+#if defined(__AVX512F__)
+constexpr Index kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr Index kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr Index kLanes = 4, kRegisters = 32;
+#else
+constexpr Index kLanes = 4, kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Mask = int32_t __attribute__((vector_size(4 * kLanes)));  // what comparing two Vecs gives
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Lanes = std::make_integer_sequence<int, kLanes>;
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index padded(Index count) { return ceil_div(count, kLanes) * kLanes; }
+
+INLINE Vec splat(float value) { return value - Vec{}; }
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }  // b, if either is NaN
+INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+template <int... kLane>
+INLINE Mask lane_numbers(std::integer_sequence<int, kLane...>) {
+  return Mask{kLane...};
+}
+
+INLINE Mask first_lanes(Index count) { return lane_numbers(Lanes{}) < int32_t(std::min(count, kLanes)); }
+
+// Memory. The forms with a count touch only that many elements, or a whole vector if it is larger, and load zeros
+// into the other lanes.
+
+INLINE Vec load(const float* from) {
+  Vec value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE void store(float* to, Vec value) { memcpy(to, &value, sizeof value); }
+INLINE void add_to(float* to, Vec value) { store(to, load(to) + value); }
+
+#ifdef __AVX512F__
+INLINE __mmask16 low_bits(Index count) { return _bzhi_u32(0xffff, std::min(count, kLanes)); }
+INLINE Words load_words(const uint32_t* from, Index count) {
+  return Words(_mm512_maskz_loadu_epi32(low_bits(count), from));
+}
+INLINE Words load_words(const uint16_t* from, Index count) {
+  return Words(_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_maskz_loadu_epi16(low_bits(count), from)));
+}
+INLINE Words load_words(const uint8_t* from, Index count) {
+  return Words(_mm512_maskz_cvtepu8_epi32(0xffff, _mm_maskz_loadu_epi8(low_bits(count), from)));
+}
+INLINE void store_words(uint32_t* to, Index count, Words words) {
+  _mm512_mask_storeu_epi32(to, low_bits(count), __m512i(words));
+}
+INLINE void store_words(uint16_t* to, Index count, Words words) {
+  _mm256_mask_storeu_epi16(to, low_bits(count), _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(words)));
+}
+INLINE void store_words(uint8_t* to, Index count, Words words) {
+  _mm_mask_storeu_epi8(to, low_bits(count), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(words)));
+}
+#else
+template <class T>
+struct Packed {
+  typedef T Type __attribute__((vector_size(sizeof(T) * kLanes)));
+};
+
+// Compilers have vector instructions only for a conversion that doubles or halves the width.
+template <class T>
+using Midway = typename Packed<std::conditional_t<sizeof(T) == 1, uint16_t, T> >::Type;
+
+template <class T>
+INLINE Words load_words(const T* from, Index count) {
+  typename Packed<T>::Type packed{};
+  if (count >= kLanes) {
+    memcpy(&packed, from, sizeof packed);
+  } else {
+    UNROLLED for (Index lane = 0; lane < kLanes - 1; ++lane) packed[lane] = lane < count ? from[lane] : 0;
+  }
+  return __builtin_convertvector(__builtin_convertvector(packed, Midway<T>), Words);
+}
+
+template <class T>
+INLINE void store_words(T* to, Index count, Words words) {
+  const auto packed = __builtin_convertvector(__builtin_convertvector(words, Midway<T>), typename Packed<T>::Type);
+  if (count >= kLanes) {
+    memcpy(to, &packed, sizeof packed);
+  } else {
+    UNROLLED for (Index lane = 0; lane < kLanes - 1; ++lane) if (lane < count) to[lane] = packed[lane];
+  }
+}
+#endif
+
+INLINE Vec load(const float* from, Index count) {
+  return Vec(load_words(reinterpret_cast<const uint32_t*>(from), count));
+}
+
+// Shuffles. Lanes of `b` are numbered after those of `a`.
+
+template <int... kFrom>
+INLINE Vec shuffle(Vec a, Vec b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kFrom...);
+#else
+  return __builtin_shuffle(a, b, Mask{kFrom...});
+#endif
+}
+
+template <int kDistance, int... kLane>
+INLINE Vec swap_lanes(Vec value, std::integer_sequence<int, kLane...>) {
+  return shuffle<(kLane ^ kDistance)...>(value, value);
+}
+
+INLINE Vec swap_pairs(Vec value) { return swap_lanes<1>(value, Lanes{}); }
+
+// Every lane gets all lanes' values combined.
+template <int kDistance = kLanes / 2, class Combine>
+INLINE Vec across(Vec value, Combine combine) {
+  value = combine(value, swap_lanes<kDistance>(value, Lanes{}));
+  if constexpr (kDistance > 1) return across<kDistance / 2>(value, combine);
+  return value;
+}
+
+INLINE Vec sum_across(Vec value) {
+  return across(value, [](Vec a, Vec b) { return a + b; });
+}
+
+INLINE float sum(Vec value) { return sum_across(value)[0]; }
+
+template <int kSize, int... kLane>
+INLINE void exchange_blocks(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
+  const Vec first = shuffle<(kLane & kSize ? int(kLanes) + kLane - kSize : kLane)...>(a, b);
+  b = shuffle<(kLane & kSize ? int(kLanes) + kLane : kLane + kSize)...>(a, b);
+  a = first;
+}
+
+template <int kSize = 1>
+INLINE void transpose(Vec (&rows)[kLanes]) {
+  UNROLLED for (Index row = 0; row < kLanes; ++row) {
+    if (!(row & kSize)) exchange_blocks<kSize>(rows[row], rows[row + kSize], Lanes{});
+  }
+  if constexpr (2 * kSize < kLanes) transpose<2 * kSize>(rows);
+}
+
+// Within 3e-7 of the true value. It is 0 below -87, so that no slow subnormal follows, and stops rising at 87.
+INLINE Vec exp(Vec x) {
+  constexpr float kLimit = 87, kRounder = 3 << 22;  // a sum with it keeps a whole number in its low bits
+  const Vec clamped = min(splat(kLimit), max(splat(-kLimit), x));
+  const Vec shifted = clamped * 1.44269504f + kRounder, twos = shifted - kRounder;
+  const Vec r = clamped - twos * 0.693359375f + twos * 2.12194440e-4f;  // ln 2 in two parts, the first exact
+  const Vec series = 1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+  return x < -kLimit ? Vec{} : series * Vec((Words(shifted) + 127) << 23);
+}
+
+INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
+
+}  // namespace fastfusion

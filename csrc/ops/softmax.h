@@ -1,0 +1,46 @@
+// Softmax-β, exp(s) / (Σ exp(s) + β), and its gradient, in place.
+#pragma once
+
+#include "simd.h"
+
+namespace fastfusion {
+
+// `count` vectors, `step` floats apart. They are one row of scores if kOneRow, and otherwise each lane is a row.
+template <bool kOneRow>
+struct Scores {
+  float* data;
+  Index count, step;
+
+  // Scores of -inf get no weight. Returns 1 / (Σ exp(s) + β), which β's gradient needs.
+  INLINE Vec softmax(float log_beta) const {
+    const auto [data, count, step] = *this;
+    Vec top = splat(log_beta);
+    for (Index i = 0; i < count; ++i) top = max(load(data + i * step), top);
+    if (kOneRow) top = across(top, [](Vec a, Vec b) { return max(a, b); });
+    top = top == -INFINITY ? Vec{} : top;
+    Vec total{};
+    for (Index i = 0; i < count; ++i) {
+      const Vec weight = exp(load(data + i * step) - top);
+      store(data + i * step, weight);
+      total += weight;
+    }
+    total = (kOneRow ? sum_across(total) : total) + exp(log_beta - top);
+    const Vec share = 1 / (total == 0 ? splat(1) : total);
+    for (Index i = 0; i < count; ++i) store(data + i * step, load(data + i * step) * share);
+    return exp(-top) * share;
+  }
+
+  // After `softmax`: turns the weights' gradient, laid out as they are, into the scores'. Returns Σ weight · gradient.
+  INLINE Vec differentiate(float* gradient) const {
+    const auto [data, count, step] = *this;
+    Vec mean{};
+    for (Index i = 0; i < count; ++i) mean += load(data + i * step) * load(gradient + i * step);
+    if (kOneRow) mean = sum_across(mean);
+    for (Index i = 0; i < count; ++i) {
+      store(gradient + i * step, load(data + i * step) * (load(gradient + i * step) - mean));
+    }
+    return mean;
+  }
+};
+
+}  // namespace fastfusion
