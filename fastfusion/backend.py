@@ -1,4 +1,4 @@
-"""The choice between the Triton kernels and the plain PyTorch operators."""
+"""The choice between the Triton kernels, the CPU kernels and the reference."""
 
 import os
 import warnings
@@ -35,8 +35,8 @@ def current_backend() -> str:
 def use_backend(name: str) -> Iterator[None]:
     """Choose the backend for the whole process, for the length of a `with` block.
 
-    "auto" takes the kernels for CUDA tensors and plain PyTorch elsewhere. "fused" raises where "auto" would fall
-    back. "reference" always takes the literal formulas.
+    "auto" takes the Triton kernels for CUDA tensors and the native ones for CPU tensors. "fused" takes the Triton
+    kernels or raises. "reference" always takes the literal formulas.
     """
     global _backend
     if name not in BACKENDS:
@@ -94,13 +94,29 @@ def takes_kernels(x: "Tensor") -> bool:
     return (backend == "fused" or (backend == "auto" and _on_gpu(x) and not kernel_fault)) and _obstacle(x) is None
 
 
+def _takes_native_kernels(x: "Tensor") -> bool:
+    import torch
+
+    return x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) and not _watched()
+
+
+def _watched() -> bool:
+    """Whether a tool follows PyTorch's operators, to export, transform or count them. It cannot see into a kernel."""
+    import torch
+
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return transformed or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def choose(operator: str, x: "Tensor", limit: str | None, has_cpu_form: bool) -> str:
     """The form that a call on x takes. `limit` says why the kernels cannot serve it, if its shape is the cause."""
     backend = current_backend()
     if backend == "reference":
         return backend
     if backend == "auto" and (kernel_fault or not _on_gpu(x)):
-        return "cpu" if has_cpu_form and x.is_cpu else "reference"
+        return "cpu" if has_cpu_form and _takes_native_kernels(x) else "reference"
     limit = _obstacle(x) or limit
     if limit is None:
         return "fused"

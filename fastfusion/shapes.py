@@ -28,6 +28,16 @@ def empty_like_dense(x: Tensor, last: bool | None = None) -> Tensor:
     return x.new_empty_strided(x.shape, (step, 1, *reversed(strides)))
 
 
+def dense(x: Tensor, last: bool | None = None) -> Tensor:
+    """x, or else a copy of it, laid out as `empty_like_dense` would be."""
+    last = channels_last(x) if last is None else last
+    if last and x.ndim == 4:  # the common case, which needs no view
+        fits = x.is_contiguous(memory_format=torch.channels_last)
+    else:
+        fits = (x.movedim(1, -1) if last else x).is_contiguous()
+    return x if fits else empty_like_dense(x, last).copy_(x)
+
+
 def in_format(x: Tensor, last: bool) -> Tensor:
     """A saved x in the format that the forward pass walked. Saved-tensor hooks, such as offloading, may change it."""
     return x if channels_last(x) == last else empty_like_dense(x, last).copy_(x)

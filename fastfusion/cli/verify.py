@@ -57,7 +57,7 @@ def verify(
     operators: Annotated[list[str] | None, typer.Argument(help="Operators to check; all by default.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every error as JSON.")] = False,
 ) -> None:
-    """Check every operator's kernels and CPU form, forward and backward, against float64."""
+    """Check every operator's Triton and CPU kernels, forward and backward, against float64."""
     import torch
 
     device = _device_of_the_kernels()
@@ -78,9 +78,9 @@ def verify(
     elif find_spec("triton"):
         ran_on, where = "interpreter", "The kernels ran in Triton's interpreter, which cannot check them in bfloat16."
     else:
-        ran_on, where = "cpu", "Only the CPU forms ran, since Triton is not installed."
+        ran_on, where = "cpu", "Only the CPU kernels ran, since Triton is not installed."
         if not (jobs := [job for job in jobs if job[-1] == "cpu"]):
-            raise InputError("Triton is not installed, and these operators have no CPU form to verify")
+            raise InputError("Triton is not installed, and these operators have no CPU kernels to verify")
 
     results: list[dict[str, Any]] = []
     typer.echo(_HEADING, err=as_json)

@@ -1,4 +1,4 @@
-"""The operators. Each checks its arguments, then runs the Triton kernels or plain PyTorch (see `use_backend`)."""
+"""The operators. Each checks its arguments, then runs its kernels or its reference (see `use_backend`)."""
 
 from fastfusion.ops import fusions  # noqa: F401  (fills its rows of the table)
 from fastfusion.ops.add_layer_norm import add_layer_norm

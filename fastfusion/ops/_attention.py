@@ -5,16 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fastfusion.kernels.attention.layout import forward_buffers, gradient_buffers, unpack
+from fastfusion.kernels.attention.layout import SCHEMA, forward_buffers, gradient_buffers, unpack
 from fastfusion.ops._library import define, differentiable
 
 LARGEST_HEAD = 128
-
-# Without k and v, q is packed. `kernels.attention.layout` explains the layouts.
-_ARGUMENTS = (
-    "Tensor q, Tensor? k, Tensor? v, Tensor? mask, Tensor? betas,"
-    " str layout, float beta, float? rope_base, float scale, bool causal"
-)
 
 
 def _fake_forward(q: Tensor, k: Tensor | None, v: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -27,9 +21,9 @@ def _fake_backward(*arguments: Any) -> list[Tensor]:
     return gradient_buffers(q, k, v, layout) + ([] if betas is None else [betas.new_empty(betas.shape)])
 
 
-_forward = define(f"attention({_ARGUMENTS}) -> (Tensor, Tensor)", "attention.launchers:forward", _fake_forward)
+_forward = define(f"attention({SCHEMA}) -> (Tensor, Tensor)", "attention.launchers:forward", _fake_forward)
 _backward = define(
-    f"attention_backward(Tensor dout, Tensor out, Tensor lse, {_ARGUMENTS}) -> Tensor[]",
+    f"attention_backward(Tensor dout, Tensor out, Tensor lse, {SCHEMA}) -> Tensor[]",
     "attention.launchers:backward",
     _fake_backward,
 )
@@ -48,7 +42,12 @@ def _gradients(ctx: Any, dout: Tensor, _: None) -> tuple[Tensor | None, ...]:
     return *gradients, *(None,) * (4 - len(gradients)), dbetas
 
 
-attention = differentiable(_forward, _save, _gradients)
+_call = differentiable(_forward, _save, _gradients)
+
+
+def attention(*arguments: Any) -> Tensor:
+    """The arguments are those in `SCHEMA`."""
+    return _call(*arguments)[0]
 
 
 def scale_for(q: Tensor, scale: float | None) -> float:

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fastfusion import profiling
 
 _library = torch.library.Library("fastfusion", "DEF")
 
 
-def define(schema: str, launcher: str, fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Define `torch.ops.fastfusion.<name>`, run by `launcher`, which is "module:function" under `kernels`.
+def define(schema: str, launcher: str | Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Define `torch.ops.fastfusion.<name>`, run by `launcher`, a function or "module:function" under `kernels`.
 
     `fake` returns empty outputs with the launcher's shapes, dtypes and strides. Triton loads on the first call.
     """
@@ -23,6 +24,8 @@ def define(schema: str, launcher: str, fake: Callable[..., Any]) -> Callable[...
 
     @cache
     def load() -> Callable[..., Any]:
+        if callable(launcher):
+            return launcher
         module, function = launcher.split(":")
         return getattr(import_module(f"fastfusion.kernels.{module}"), function)
 
@@ -49,7 +52,7 @@ class _FirstDerivative(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> None:
-        raise RuntimeError('the fused operators have no second derivative; take it under use_backend("reference")')
+        raise RuntimeError('the kernels have no second derivative; take it under use_backend("reference")')
 
 
 def _wanted(ctx: Any, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -105,6 +108,11 @@ def differentiable(
 
     def call(*inputs: Any) -> Any:
         # Eager calls skip one trip through the dispatcher; the compiler needs the operator itself.
-        return operator(*inputs) if torch.compiler.is_compiling() else apply(*inputs)
+        if torch.compiler.is_compiling():
+            return operator(*inputs)
+        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+            return apply(*inputs)
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*inputs)
 
     return call

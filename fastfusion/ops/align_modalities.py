@@ -9,6 +9,7 @@ from fastfusion import reference
 from fastfusion.ops._checks import check_tensor
 from fastfusion.ops._dispatch import Operator
 from fastfusion.ops._library import define, differentiable
+from fastfusion.ops.cpu import align_modalities as native
 
 MOST_CHANNELS = 16384
 
@@ -63,4 +64,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 
 _call = differentiable(_forward, _save, lambda ctx, *incoming: (_backward(*ctx.saved_tensors, *incoming[:2]),))
-_operator = Operator("align_modalities", _check, reference.align_modalities, fused=lambda x, mask: _call(x, mask)[:2])
+_operator = Operator(
+    "align_modalities",
+    _check,
+    reference.align_modalities,
+    fused=lambda x, mask: _call(x, mask)[:2],
+    cpu=native.align_modalities,
+)

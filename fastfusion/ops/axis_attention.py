@@ -1,5 +1,7 @@
 """Softmax attention along one axis of a modality × time grid."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from fastfusion import reference
 from fastfusion.ops._attention import attention, limit, scale_for
 from fastfusion.ops._checks import autocast, check_like, check_scores, check_tensor
 from fastfusion.ops._dispatch import Operator
+from fastfusion.ops.cpu import attention as native
 from fastfusion.settings import check_choice
 
 LAYOUTS = {"time": "bgth", "modality": "btgh"}
@@ -59,16 +62,22 @@ def _check_packed(qkv: Tensor, axis: str, scale: float | None, mask: Tensor | No
     return _check_options("qkv", qkv, axis, scale, mask)
 
 
-def _fused(
-    q: Tensor, k: Tensor | None, v: Tensor | None, axis: str, scale: float | None, mask: Tensor | None
-) -> Tensor:
-    return attention(q, k, v, mask, None, LAYOUTS[axis], 0.0, None, scale_for(q, scale), False)[0]
+def _apart_on(kernels: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda q, k, v, axis, scale, mask: kernels(
+        q, k, v, mask, None, LAYOUTS[axis], 0.0, None, scale_for(q, scale), False
+    )
 
 
-_apart = Operator("axis_attention", _check, reference.axis_attention, fused=_fused)
+def _packed_on(kernels: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    apart = _apart_on(kernels)
+    return lambda qkv, axis, scale, mask: apart(qkv, None, None, axis, scale, mask)
+
+
+_apart = Operator("axis_attention", _check, reference.axis_attention, _apart_on(attention), _apart_on(native.attention))
 _packed = Operator(
     "axis_attention_packed",
     _check_packed,
     reference.axis_attention_packed,
-    fused=lambda qkv, axis, scale, mask: _fused(qkv, None, None, axis, scale, mask),
+    _packed_on(attention),
+    _packed_on(native.attention),
 )

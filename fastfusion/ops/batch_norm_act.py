@@ -10,6 +10,7 @@ from fastfusion import reference
 from fastfusion.ops._checks import check_tensor
 from fastfusion.ops._dispatch import Operator
 from fastfusion.ops._library import define, differentiable
+from fastfusion.ops.cpu import batch_norm as native
 from fastfusion.shapes import NORM_GRADIENT_ROWS, channels_last, empty_like_dense, empty_signs, in_format
 
 
@@ -96,17 +97,35 @@ def check_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> str | None:
     return limit
 
 
+def _count_batch(norm: Norm) -> None:
+    if norm.training and norm.batches is not None:
+        norm.batches.add_(1)
+
+
 def _reference(x: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
     arguments: dict[str, Any] = dict(zip(Norm._fields, norm, strict=True))
-    batches = arguments.pop("batches")
+    del arguments["batches"]
     y = reference.batch_norm_act(x, residual=residual, **arguments)
-    if norm.training and batches is not None:
-        batches.add_(1)
+    _count_batch(norm)
     return y
 
 
 def _fused_bias_act(x: Tensor, bias: Tensor | None, residual: Tensor | None, negative_slope: float) -> Tensor:
     return _call(x, residual, None, bias, None, None, None, None, None, 0.0, negative_slope)[0]
+
+
+def _native(x: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
+    mean, var = norm.running_mean, norm.running_var
+    if norm.training:
+        with torch.no_grad():
+            mean, var = native.statistics(x, norm.sample_weight, norm.input_bias, mean, var, norm.momentum)
+    _count_batch(norm)
+    learned, options = (norm.weight, norm.bias, norm.input_bias), (norm.sample_weight, norm.eps, norm.negative_slope)
+    return native.normalise(x, residual, *learned, mean, var, norm.training, *options)[0]
+
+
+def _native_bias_act(x: Tensor, bias: Tensor | None, residual: Tensor | None, negative_slope: float) -> Tensor:
+    return native.normalise(x, residual, None, bias, None, None, None, False, None, 0.0, negative_slope)[0]
 
 
 # An operator that mutates cannot have a backward pass, so the statistics are their own operator, and
@@ -174,9 +193,13 @@ _call = differentiable(
     forward, lambda ctx, inputs, output: ctx.save_for_backward(*to_save(ctx, inputs, output[1])), gradients
 )
 normalise = Operator(
-    "batch_norm_act", check_norm, _reference, fused=lambda *arguments: _call(*kernel_inputs(*arguments))[0]
+    "batch_norm_act", check_norm, _reference, fused=lambda *arguments: _call(*kernel_inputs(*arguments))[0], cpu=_native
 )
 """`batch_norm_act` of (x, residual, norm), which in training also adds 1 to `norm.batches`."""
 _bias_act = Operator(
-    "bias_act", lambda x, bias, residual, **_: _check(x, residual, bias=bias), reference.bias_act, fused=_fused_bias_act
+    "bias_act",
+    lambda x, bias, residual, **_: _check(x, residual, bias=bias),
+    reference.bias_act,
+    fused=_fused_bias_act,
+    cpu=_native_bias_act,
 )

@@ -1,5 +1,7 @@
 """Attention with rotary position encoding and Softmax-β."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from fastfusion import reference
 from fastfusion.ops._attention import attention, limit, scale_for
 from fastfusion.ops._checks import autocast, check_beta, check_like, check_scores, check_tensor
 from fastfusion.ops._dispatch import Operator
+from fastfusion.ops.cpu import attention as native
 
 
 def beta_attention(
@@ -87,7 +90,8 @@ def _check_options(name: str, q: Tensor, heads: int, keys: int, options: dict[st
     return limit(q)
 
 
-def _fused(
+def _run(
+    kernels: Callable[..., Tensor],
     q: Tensor,
     k: Tensor | None = None,
     v: Tensor | None = None,
@@ -102,8 +106,9 @@ def _fused(
     """Without k and v, q is packed."""
     betas, number = (beta, 0.0) if isinstance(beta, Tensor) else (None, float(beta))
     layout, base = "bth" if k is None else "bht", float(rope_base) if rope else None
-    return attention(q, k, v, mask, betas, layout, number, base, scale_for(q, scale), bool(causal))[0]
+    return kernels(q, k, v, mask, betas, layout, number, base, scale_for(q, scale), bool(causal))
 
 
-_apart = Operator("beta_attention", _check, reference.beta_attention, fused=_fused)
-_packed = Operator("beta_attention_packed", _check_packed, reference.beta_attention_packed, fused=_fused)
+_fused, _native = partial(_run, attention), partial(_run, native.attention)
+_apart = Operator("beta_attention", _check, reference.beta_attention, fused=_fused, cpu=_native)
+_packed = Operator("beta_attention_packed", _check_packed, reference.beta_attention_packed, fused=_fused, cpu=_native)

@@ -11,7 +11,7 @@ from fastfusion import reference
 from fastfusion.ops._checks import check_tensor
 from fastfusion.ops._dispatch import Operator
 from fastfusion.ops._library import define, differentiable
-from fastfusion.ops.cpu.csa_collapsed import collapsed_csa
+from fastfusion.ops.cpu import csa as native
 from fastfusion.shapes import CsaBuffers, channels_last, empty_like_dense, in_format
 
 MAX_GROUP_CHANNELS = 128
@@ -134,7 +134,7 @@ def _gradients(ctx: Any, dy: Tensor, *_: None) -> tuple[Tensor | None, ...]:
 
 
 _call = differentiable(forward, _save, _gradients)
-_mag = Operator("mag", check_csa, reference.mag, fused=_fused, cpu=collapsed_csa)
+_mag = Operator("mag", check_csa, reference.mag, fused=_fused, cpu=native.csa)
 _csa = Operator(
-    "csa", _without_parts(check_csa), reference.csa, fused=_without_parts(_fused), cpu=_without_parts(collapsed_csa)
+    "csa", _without_parts(check_csa), reference.csa, fused=_without_parts(_fused), cpu=_without_parts(native.csa)
 )

@@ -12,7 +12,7 @@ from fastfusion import reference
 from fastfusion.ops._checks import autocast, check_beta, check_like, check_scores, check_tensor
 from fastfusion.ops._dispatch import Operator
 from fastfusion.ops._library import define, differentiable
-from fastfusion.ops.cpu.attention_map_lean import lean_attention_map
+from fastfusion.ops.cpu import pooled_attention as native
 from fastfusion.settings import check_choice
 from fastfusion.shapes import padded_tokens
 
@@ -151,10 +151,13 @@ def _fused_apply(map: Tensor, x: Tensor) -> Tensor:
     return _call_apply(F.pad(map.transpose(1, 2), (0, padded_tokens(tokens) - tokens)), x)
 
 
-def _lean(q: Tensor, k: Tensor | None, x: Tensor | None = None, **options: Any) -> Tensor:
-    prior, alpha, _, bias, _, *settings = map_inputs(q.shape[1], q.shape[-1], options)
-    map = lean_attention_map(q if k is None else torch.stack([q, k], 3), bias, alpha, prior, options["beta"], *settings)
-    return map if x is None else reference.apply_map(map, x)
+def _native(q: Tensor, k: Tensor | None, x: Tensor | None = None, **options: Any) -> Tensor:
+    map = native.attention_map(q, k, *map_inputs(q.shape[1], q.shape[-1], options))
+    return map.transpose(1, 2).contiguous() if x is None else native.apply_map(map, x)
+
+
+def _native_apply(map: Tensor, x: Tensor) -> Tensor:
+    return native.apply_map(map.transpose(1, 2), x)
 
 
 # Between the kernels a map is [B,L,H,padded L]: its rows are the output's (token, head) pairs, in order.
@@ -234,13 +237,13 @@ _call_apply = differentiable(
     lambda ctx, inputs, _: ctx.save_for_backward(*inputs),
     lambda ctx, dy: _apply_backward(dy, *ctx.saved_tensors, []),
 )
-_attention_map = Operator("attention_map", _check, reference.attention_map, fused=_fused, cpu=_lean)
-_apply_map = Operator("apply_map", _check_apply, reference.apply_map, fused=_fused_apply)
-_apart = Operator("pooled_attention", _check, reference.pooled_attention, fused=_fused, cpu=_lean)
+_attention_map = Operator("attention_map", _check, reference.attention_map, fused=_fused, cpu=_native)
+_apply_map = Operator("apply_map", _check_apply, reference.apply_map, fused=_fused_apply, cpu=_native_apply)
+_apart = Operator("pooled_attention", _check, reference.pooled_attention, fused=_fused, cpu=_native)
 _packed = Operator(
     "pooled_attention_packed",
     _check_packed,
     reference.pooled_attention_packed,
     fused=lambda qk, x, **options: _fused(qk, None, x, **options),
-    cpu=lambda qk, x, **options: _lean(qk, None, x, **options),
+    cpu=lambda qk, x, **options: _native(qk, None, x, **options),
 )

@@ -32,10 +32,11 @@ class Verdict:
 
 
 def runnable(case: Case, device: torch.device, backend: str = "fused") -> list[torch.dtype]:
-    """The dtypes in which `device` can check a case. The interpreter computes bfloat16 wrongly."""
+    """The dtypes in which `device` can check a case. The interpreter lacks bfloat16, and the CPU kernels float16."""
     if device.type == "cuda":
         return list(case.dtypes)
-    return [] if case.gpu_only else [dtype for dtype in case.dtypes if dtype != torch.bfloat16 or backend != "fused"]
+    unserved = torch.bfloat16 if backend == "fused" else torch.float16
+    return [] if case.gpu_only else [dtype for dtype in case.dtypes if dtype != unserved]
 
 
 def backends(case: Case, device: torch.device) -> dict[str, torch.device]:

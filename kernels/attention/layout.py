@@ -10,13 +10,19 @@ from torch import Tensor
 
 from fastfusion.shapes import lse_dtype
 
+# The arguments of the operators. Without k and v, q is packed.
+SCHEMA = (
+    "Tensor q, Tensor? k, Tensor? v, Tensor? mask, Tensor? betas,"
+    " str layout, float beta, float? rope_base, float scale, bool causal"
+)
+
 
 def unpack(q: Tensor, k: Tensor | None = None, v: Tensor | None = None) -> tuple[Tensor, ...]:
     """q, k and v; a lone tensor is packed."""
     return q.unbind(-3) if k is None or v is None else (q, k, v)
 
 
-def _empty_like(x: Tensor, layout: str) -> Tensor:
+def empty_like(x: Tensor, layout: str) -> Tensor:
     if layout == "bht" and x.stride(1) < x.stride(2):  # stays a transposed [B,L,H,D], so that merging heads is free
         return torch.empty_permuted(x.shape, (0, 2, 1, 3), dtype=x.dtype, device=x.device)
     return torch.empty_like(x, memory_format=torch.contiguous_format)
@@ -26,9 +32,9 @@ def forward_buffers(q: Tensor, layout: str) -> tuple[Tensor, Tensor]:
     """The output, and each row's log-sum-exp in the unit of the scores, as [batch, group·head, token]."""
     shape = q.shape
     members = shape[layout.index("h")] * (shape[layout.index("g")] if "g" in layout else 1)
-    return _empty_like(q, layout), q.new_empty((shape[0], members, shape[layout.index("t")]), dtype=lse_dtype(q))
+    return empty_like(q, layout), q.new_empty((shape[0], members, shape[layout.index("t")]), dtype=lse_dtype(q))
 
 
 def gradient_buffers(q: Tensor, k: Tensor | None, v: Tensor | None, layout: str) -> list[Tensor]:
     """One buffer for each input that is there."""
-    return [_empty_like(x, layout) for x in (q, k, v) if x is not None]
+    return [empty_like(x, layout) for x in (q, k, v) if x is not None]

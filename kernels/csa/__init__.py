@@ -1,4 +1,4 @@
-"""Launchers of CSA and MAG. `ops/cpu/csa_collapsed.py` states the form that the kernels compute."""
+"""Launchers of CSA and MAG. docs/operators/csa.md derives the form that the kernels compute."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -17,7 +17,7 @@ from fastfusion.ops._dispatch import OPERATORS, forced
 from fastfusion.runtime.graphs import capturing
 from fastfusion.verify import Case, all_cases, check, runnable
 from fastfusion.verify.accuracy import backends
-from fastfusion.verify.calls import as_tuple, differentiate, draw_arguments, function, incoming_gradient, literal
+from fastfusion.verify.calls import as_tuple, differentiate, draw_arguments, function, incoming_gradient
 from fastfusion.verify.rule import assess, beside_float64, hold_to_rule
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -176,8 +176,9 @@ class Recorder(TorchDispatchMode):
         return operator(*arguments, **(options or {}))
 
 
-@kernels
-def test_opcheck(case):
+@typical
+def test_opcheck(case, monkeypatch):
+    monkeypatch.setattr("fastfusion.backend._watched", lambda: False)  # or the recorder would get the reference
     with Recorder() as recorder:
         run(case, draw(case))
     assert len(recorder.calls) >= 2
@@ -221,24 +222,13 @@ def test_frozen_inputs(case):
     assert_same_bits(run(case, arguments)[f"d{live}"], baseline(case)[f"d{live}"])
 
 
-@kernels
+@typical
 def test_a_second_derivative_raises(case):
     arguments = draw(case)
     x = next(x for x in tensors(arguments).values() if x.requires_grad)
     (gradient,) = torch.autograd.grad(as_tuple(case(arguments))[0].sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="second derivative"):
         (gradient.square().sum() + x.sum()).backward()
-
-
-@each([case for case in TYPICAL if case.backend == "cpu"])
-def test_a_cpu_form_has_the_references_second_derivative(case):
-    def second_derivative(operator):
-        arguments = draw_arguments(case, torch.float32, "cpu", torch.float64)
-        x = next(x for x in tensors(arguments).values() if x.requires_grad)
-        (gradient,) = torch.autograd.grad(operator(arguments).square().sum(), x, create_graph=True)
-        return differentiate(gradient, arguments)
-
-    torch.testing.assert_close(second_derivative(case), second_derivative(lambda a: literal(case)(**a)))
 
 
 @typical

@@ -2,9 +2,7 @@ import pytest
 import torch
 from torch import nn as torch_nn
 
-from fastfusion import layouts, nn, ops, reference, use_backend
-from fastfusion.verify.calls import differentiate, draw_arguments
-from fastfusion.verify.cases.csa import CASES
+from fastfusion import layouts, nn, reference, use_backend
 
 
 class ByFormula(torch_nn.Module):
@@ -27,21 +25,13 @@ class ByFormula(torch_nn.Module):
         return torch.cat([self.group(g) for g in x.split(self.gn.num_channels, 1)], 1)
 
 
-@pytest.mark.parametrize("backend", ["reference", "auto"])
-def test_ema_weights_load_and_give_the_same_function(backend):
-    original, module = ByFormula(3).double(), nn.CSA(12, groups=4).double()
+@pytest.mark.parametrize(("backend", "dtype"), [("reference", torch.float64), ("auto", torch.float32)])
+def test_ema_weights_load_and_give_the_same_function(backend, dtype):
+    original, module = ByFormula(3).to(dtype), nn.CSA(12, groups=4).to(dtype)
     module.load_state_dict(original.state_dict())
-    x = torch.randn(2, 12, 5, 7, dtype=torch.float64)
+    x = torch.randn(2, 12, 5, 7, dtype=dtype)
     with use_backend(backend):
         torch.testing.assert_close(module(x), original(x))
-
-
-@pytest.mark.parametrize("case", [case for case in CASES if not case.gpu_only], ids=lambda case: case.name)
-def test_the_collapsed_form_is_exact(case):
-    first, second = (draw_arguments(case, torch.float32, "cpu", torch.float64) for _ in range(2))
-    collapsed = differentiate(getattr(ops, case.operator)(**first), first)
-    literal = differentiate(getattr(reference, case.operator)(**second), second)
-    torch.testing.assert_close(collapsed, literal, rtol=1e-8, atol=1e-8)
 
 
 def test_mag_is_one_csa_for_each_part():

@@ -29,7 +29,7 @@ def test_a_cpu_compiles_its_own_forms_in_one_graph():
     module, x = nn.MAA(8, 8, 5, heads=1, groups=2), torch.randn(2, 8, 2, 5)
     with forced("cpu") as ran:
         y = torch.compile(module, fullgraph=True, backend="aot_eager")(x)
-    assert [name for name, backend in ran if backend == "cpu"] == ["pooled_attention_packed", "csa"]
+    assert {name for name, backend in ran if backend == "cpu"} == {"pooled_attention_packed", "csa", "batch_norm_act"}
     torch.testing.assert_close(y, module(x))
 
 

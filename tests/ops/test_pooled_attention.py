@@ -5,10 +5,6 @@ import pytest
 import torch
 
 from fastfusion import ops, reference, use_backend
-from fastfusion.ops._dispatch import forced
-from fastfusion.verify.calls import differentiate, draw_arguments
-from fastfusion.verify.cases.pooled_attention import CASES
-from fastfusion.verify.rule import assess
 
 
 def test_the_reference_is_the_formula():
@@ -65,24 +61,3 @@ def test_rope_needs_an_even_head_size():
 def test_a_single_token_may_start_at_an_odd_offset():
     qk, x = torch.randn(17)[1:].view(1, 1, 1, 2, 2, 4), torch.randn(1, 1, 1, 3)
     torch.testing.assert_close(ops.pooled_attention_packed(qk, x), reference.pooled_attention_packed(qk, x))
-
-
-def lean(case, arguments):
-    with forced("cpu") as ran:
-        result = getattr(ops, case.operator)(**arguments)
-    assert ran == [(case.operator, "reference" if case.operator == "apply_map" else "cpu")]
-    return result
-
-
-@pytest.mark.parametrize("case", [case for case in CASES if not case.gpu_only], ids=lambda case: case.name)
-def test_the_lean_form_is_exact(case):
-    first, second = (draw_arguments(case, torch.float32, "cpu", torch.float64) for _ in range(2))
-    literal = differentiate(getattr(reference, case.operator)(**second), second)
-    torch.testing.assert_close(differentiate(lean(case, first), first), literal, rtol=1e-8, atol=1e-8)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_lean_form_keeps_the_tolerance_rule_at_maformers_shape(dtype):
-    (case,) = (case for case in CASES if case.label == "MAFormer, width 64")
-    arguments = draw_arguments(case, dtype, "cpu")
-    assert [error for error in assess(case, dtype, lean(case, arguments), arguments) if not error.passed] == []

@@ -109,7 +109,7 @@ def test_the_command_exits_non_zero_on_a_failure(wrong_kernel):
     assert report["checks"][0]["errors"]["out"]["fused"] > report["checks"][0]["errors"]["out"]["allowed"]
     assert result.stderr.count("FAILED") == sum(not row["passed"] for row in report["checks"])
     on_the_cpu = [(row["dtype"], row["passed"]) for row in report["checks"] if row["backend"] == "cpu"]
-    assert set(on_the_cpu) == {("float32", True), ("float16", True), ("bfloat16", True)}
+    assert set(on_the_cpu) == {("float32", True), ("bfloat16", True)}
 
 
 def test_each_row_is_printed_before_the_next_check_starts(monkeypatch, tmp_path):
@@ -165,4 +165,4 @@ def test_without_triton_the_cpu_forms_are_checked(monkeypatch):
     report = json.loads(CliRunner().invoke(app, ["verify", "attention_map", "--json"]).stdout)
     assert (report["passed"], report["ran_on"], {row["backend"] for row in report["checks"]}) == (True, "cpu", {"cpu"})
     with pytest.raises(SystemExit, match="2"):
-        main(["verify", "bias_act"])
+        main(["verify", "linear_act"])

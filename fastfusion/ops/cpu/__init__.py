@@ -1,1 +1,1 @@
-"""The faster forms that operators take on a CPU."""
+"""The operators on a CPU: each file launches the native kernels of the same name in `csrc/ops/`."""
