@@ -75,7 +75,7 @@ def test_commands_and_their_options_exist():
     commands = typer.main.get_command(app).commands
     for page, (name, arguments) in find(r"(?:^ *|-m )fastfusion ([a-z]+)([^#\n]*)", within=code):
         assert name in commands, f"{page.name}: {name}"
-        options = {option for parameter in commands[name].params for option in parameter.opts}
+        options = {option for parameter in commands[name].params for option in parameter.opts} | {"--help"}
         assert set(re.findall(r"--[\w-]+", arguments)) <= options, f"{page.name}: {name}{arguments}"
 
 
