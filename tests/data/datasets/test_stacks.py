@@ -78,6 +78,9 @@ def test_overlapping_windows_and_subjects_stay_on_one_side(tmp_path):
     assert sorted(np.bincount(dataset.splits["test"] // 3, minlength=4)) == [0, 0, 3, 3]
     write(tmp_path / "subject_train.npy", np.repeat([7, 8], 6))
     assert data.load(tmp_path).subjects.tolist() == ["7"] * 6 + ["8"] * 6
+    order = np.random.default_rng(0).permutation(12)
+    dataset = data.load(stack(tmp_path / "shuffled", windows[order], LABELS.repeat(3)[order]), test_share=0.5)
+    assert sorted(np.bincount(order[dataset.splits["test"]] // 3, minlength=4)) == [0, 0, 3, 3]
 
 
 @pytest.mark.parametrize(

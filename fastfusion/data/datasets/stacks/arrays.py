@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +15,10 @@ from fastfusion.data.core.sources import Source, members
 from fastfusion.data.datasets.benchmarks import ctr_gcn
 from fastfusion.data.datasets.kind import DatasetKind, Place
 from fastfusion.data.datasets.sides import describe_sides, side_named
-from fastfusion.data.datasets.stacks.axes import settle_axes
+from fastfusion.data.datasets.stacks.axes import Axes, settle_axes
 from fastfusion.data.formats import npy
 from fastfusion.data.formats.names import words
+from fastfusion.data.splits import linked
 from fastfusion.errors import InputError
 
 # A later word outweighs an earlier one, as in y_data.
@@ -26,7 +27,7 @@ _ROLES = {
     **dict.fromkeys(("y", "label", "labels", "target", "targets"), "labels"),
     **dict.fromkeys(("subject", "subjects", "groups"), "subjects"),
 }
-_MOST_SHIFTS = 32
+_FEWEST_ROWS, _FEWEST_VALUES = 3, 12  # that two clips do not share by chance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,14 +73,23 @@ def _find(place: Place) -> list[_Stack]:
     return stacks if any(stack.labels for stack in stacks) else []
 
 
-def _starts_of_recordings(labels: list[str], clips: Iterable[np.ndarray]) -> list[int]:
-    """For each clip, the first of the overlapping windows that it belongs to. Those must stay in one split."""
-    starts = [0]
-    for number, (before, clip) in enumerate(itertools.pairwise(clips), 1):
-        shifts = np.flatnonzero((before[1:-1] == clip[0]).all(1))[:_MOST_SHIFTS] + 1
-        overlaps = any(np.array_equal(before[n:], clip[:-n]) and (before[n:] != clip[0]).any() for n in shifts)
-        starts.append(starts[-1] if overlaps and labels[number] == labels[number - 1] else number)
-    return starts
+def _recordings(labels: list[str], rows: npy.Rows, axes: Axes) -> list[int]:
+    """For each clip, the first of the windows of its class that it overlaps with, in whatever order they are stored.
+
+    They must stay in one split. The search that all datasets get needs longer overlaps than short windows have.
+    """
+    length, width = axes.by_time(rows[0]).shape
+    span = max(_FEWEST_ROWS, -(-_FEWEST_VALUES // width))
+
+    def stretches(label: str, clip: np.ndarray) -> Iterator[tuple[str, int]]:
+        return ((label, hash(clip[start : start + span].tobytes())) for start in range(length - span + 1))
+
+    openings = set()
+    for label, clip in zip(labels, map(axes.by_time, rows), strict=True):
+        if (clip[1:] != clip[:-1])[: span - 1].any(1).all():  # stillness recurs by chance
+            openings.update(itertools.islice(stretches(label, clip), 1))
+    clips = zip(labels, map(axes.by_time, rows), strict=True)
+    return linked(openings.intersection(stretches(label, clip)) for label, clip in clips)
 
 
 def _column(source: Source, rows: npy.Rows) -> list[str]:
@@ -107,7 +117,7 @@ def _catalogue(place: Place, found: list[_Stack]) -> Catalogue:
         labels, subjects = _column(stack.labels, rows), stack.subjects and _column(stack.subjects, rows)
         side = stack.side if len(stacks) > 1 else None
         name = f"{side}/{stack.clips.stem}" if side else stack.clips.stem
-        starts = _starts_of_recordings(labels, map(axes.by_time, rows)) if side != "test" else range(len(rows))
+        starts = _recordings(labels, rows, axes) if side != "test" else range(len(rows))
         for number, (label, start) in enumerate(zip(labels, starts, strict=True)):
             subject, own = subjects[number] if subjects else None, functools.partial(read, rows, number)
             entries.append(Entry(f"{name}[{number}]", label, (axes.modality,), own, subject, f"{name}[{start}]", side))
