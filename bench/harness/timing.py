@@ -166,8 +166,8 @@ def _without_standard_error() -> Iterator[None]:
 
 def peak_mib(work: Work) -> float:
     """The memory that one call takes from PyTorch, beyond what is already allocated."""
-    gc.collect()  # garbage freed during the call would hide what it needs
     if ON_GPU:
+        gc.collect()  # garbage freed during the call would hide what it needs
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         work()

@@ -15,7 +15,6 @@ def bench(monkeypatch, capsys):
     monkeypatch.setattr(compiling, "_has_cpp_compiler", lambda: True)
     monkeypatch.setattr(timing.allocator, "is_adjustable", lambda: False)
     monkeypatch.setattr(timing, "_take_turns", lambda timers, *_, **__: {n: [1.0 + 2 * (n != OURS)] for n in timers})
-    monkeypatch.setattr(timing.gc, "collect", lambda: 0)
     for module, setting in ((timing, "brief"), (timing, "two_processes"), (compiling, "wanted")):
         monkeypatch.setattr(module, setting, getattr(module, setting))  # the command sets them
 

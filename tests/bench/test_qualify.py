@@ -124,7 +124,7 @@ def test_the_minutes_count_from_the_start_of_the_command(tmp_path, capsys):
 def test_a_stage_that_cannot_list_its_jobs_keeps_its_rows(tmp_path, monkeypatch):
     earlier = Row("verify", "csa", OURS, 0.5, job="verify: csa")
     write_csv([earlier], tmp_path / "rehearsal.csv")
-    monkeypatch.setattr("bench.qualify.command.STAGES", [replace(STAGES[0], jobs=lambda toy: 1 / 0)])
+    monkeypatch.setattr("fastfusion.bench.qualify.command.STAGES", [replace(STAGES[0], jobs=lambda toy: 1 / 0)])
     main(["--rehearse", "--minutes", "1", "--out", str(tmp_path)], started=-60)
     kept, listing = read_csv(tmp_path / "rehearsal.csv")
     assert (kept, listing.job) == (earlier, "verify: listing its jobs")

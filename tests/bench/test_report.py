@@ -99,12 +99,7 @@ def test_a_cpu_s_rows_have_their_own_tables_and_a_column_for_each_number_of_thre
     assert "Some CPU" not in page["results"] + page["sweep"] + texts["README.md"]["headline"]
 
 
-def test_an_operator_s_hash_covers_the_cpu_kernels_but_not_the_sampler(append):
-    (sources.ROOT / "csrc/ops").mkdir(exist_ok=True)
-    for name in ("csrc/ops/new.h", "fastfusion/ops/cpu/_native.py"):
-        (sources.ROOT / name).touch()
-    append("fastfusion/ops/csa.py", "import fastfusion.ops.cpu._native\n")
-    files = sources.files("fastfusion.bench.ops.csa")
-    assert "csrc/ops/new.h" in files
-    assert "csrc/module.cpp" not in files
-    assert "csrc/ops/new.h" not in sources.files("fastfusion.data._native")
+def test_an_operator_s_hash_covers_the_cpu_kernels_but_not_the_sampler():
+    operator, sampler = map(sources.files, ("fastfusion.bench.ops.csa", "fastfusion.data._native"))
+    assert {"csrc/ops/csa.cpp", "csrc/ops/simd.h"} <= set(operator) - set(sampler)
+    assert "csrc/module.cpp" in set(sampler) - set(operator)
