@@ -74,8 +74,12 @@ class FillGaps(Step):
         )
 
     def apply(self, draft: Draft) -> None:
+        first, *others = bodies = draft.bodies
+        if not others and len(first.frames) == first.frames[-1] + 1 and not first.missing.any():  # most clips
+            draft.values = np.array(first.poses[None], np.float32, order="C")
+            draft.check_magnitude()
+            return
         # Empty frames at the end are padding. Filling in the earlier ones keeps the other modalities in step.
-        bodies = draft.bodies
         nobody = np.ones(max(body.frames[-1] for body in bodies) + 1, bool)
         for body in bodies:
             nobody[body.frames] = False

@@ -54,6 +54,7 @@ class ClipsBuilder:
         self.format = clip_format
         self.anomalies: Counter[str] = Counter()
         self._outline_of = functools.lru_cache(maxsize=2)(outline_of)  # a recording's spans come together
+        self._skeleton_steps, self._inertial_steps = skeleton_steps(clip_format), inertial_steps(clip_format)
         self._names: list[str] = []
         self._videos: list[Video | None] = []
         layout, sensors = clip_format.layout, clip_format.inertial_channels
@@ -66,8 +67,8 @@ class ClipsBuilder:
         """Safe to call from several threads."""
         check_durations(raw)
         anomalies: Counter[str] = Counter()
-        skeleton = clean(raw.skeleton, skeleton_steps(self.format), anomalies) if raw.skeleton else None
-        inertial = clean(raw.inertial, inertial_steps(self.format), anomalies) if raw.inertial else None
+        skeleton = clean(raw.skeleton, self._skeleton_steps, anomalies) if raw.skeleton else None
+        inertial = clean(raw.inertial, self._inertial_steps, anomalies) if raw.inertial else None
         parts = [part for part in (raw.skeleton, raw.inertial) if part and (part.whole or part.times is not None)]
         wholes: list[Recording | Video] = [part.whole or part for part in parts]
         if not wholes and raw.rgb and raw.rgb != Video(raw.rgb.source):
