@@ -122,6 +122,14 @@ def _let_threads_rest() -> None:
             return
 
 
+def _wake_threads() -> None:
+    """After a rest, the system takes a moment to give each thread a core of its own."""
+    if torch.get_num_threads() > 1:
+        x, end = torch.zeros(2**15 * torch.get_num_threads()), time.perf_counter() + 0.01
+        while time.perf_counter() < end:
+            x.add_(1)
+
+
 def _hold(make: Callable[[], Work]) -> None:
     _held.clear()
     _held.append(make())
@@ -129,6 +137,7 @@ def _hold(make: Callable[[], Work]) -> None:
 
 
 def _turn_of_the_held(calls: int) -> float:
+    _wake_threads()
     microseconds = _cpu_turn(_held[0], calls)
     _let_threads_rest()
     return microseconds
@@ -136,7 +145,9 @@ def _turn_of_the_held(calls: int) -> float:
 
 def _turn_in_the_second_process(calls: int) -> float:
     _let_threads_rest()
-    return allocator.with_the_usual(_turn_of_the_held, calls)
+    microseconds = allocator.with_the_usual(_turn_of_the_held, calls)
+    _wake_threads()
+    return microseconds
 
 
 def cpu_times(works: Mapping[str, Work], make_ours: Callable[[], Work] | None = None) -> dict[str, float]:

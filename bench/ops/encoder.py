@@ -44,6 +44,8 @@ def _add_layer_norm(shape: tuple[int, ...], mode: Mode = GRAPHED) -> Problem:
 
 
 def at(shape: tuple[int, ...], layer: str, mode: Mode) -> Problem:
+    if shape[-1] < 3:
+        raise ValueError("C must be at least 3, or a layer norm has no gradient to check")
     return _linear_act(shape, shape[-1], True, mode) if layer == "linear_act" else _add_layer_norm(shape, mode)
 
 

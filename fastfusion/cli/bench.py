@@ -62,7 +62,7 @@ def bench(
         raise InputError("--shape needs an operator's name, as in `fastfusion bench csa --shape 2,48,13,31`")
     if resume and not out:
         raise InputError("--resume needs --out")
-    if "cpu" in (names or ()):
+    if {"cpu", "live_window"} & set(names or ()):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # read when PyTorch first looks for a GPU
 
     import torch
