@@ -84,7 +84,7 @@ def _recordings(labels: list[str], rows: npy.Rows, axes: Axes) -> list[int]:
     def stretches(label: str, clip: np.ndarray) -> Iterator[tuple[str, int]]:
         return ((label, hash(clip[start : start + span].tobytes())) for start in range(length - span + 1))
 
-    openings = set()
+    openings: set[tuple[str, int]] = set()
     for label, clip in zip(labels, map(axes.by_time, rows), strict=True):
         if (clip[1:] != clip[:-1])[: span - 1].any(1).all():  # stillness recurs by chance
             openings.update(itertools.islice(stretches(label, clip), 1))
