@@ -64,6 +64,11 @@ def test_links_lead_somewhere():
         assert not anchor or anchor in anchors(target), f"{page.name}: {path}#{anchor}"
 
 
+def test_the_readme_lists_every_page():
+    table = read(ROOT / "README.md").partition("## Documentation")[2].partition("\n## ")[0]
+    assert {ROOT / path for path in re.findall(r"\((docs/.*?\.md)\)", table)} == set(MANUAL[1:])
+
+
 def test_named_source_files_exist():
     for page, path in find(
         r"(?<![\w/.-])((?:fastfusion|kernels|csrc|bench|tests|examples|docs)/[\w/-]*(?:\.py|\.toml|/))(?!\w)"
