@@ -3,11 +3,30 @@
 import numpy as np
 from torch import nn
 
+from fastfusion.data import ClipFormat, Recording
+from fastfusion.data.cleaning.inertial import channel_list, fit_inertial
 from fastfusion.errors import InputError
 from fastfusion.runs.folder import Run
 from fastfusion.runs.selection import places_in
 from fastfusion.settings import first_difference
 from fastfusion.tasks.base import Task, first_misfit
+
+
+def check_same_sensors(source: Run, form: ClipFormat) -> None:
+    """Refuses the source's own channels in another order or unit, which its weights and statistics would misread."""
+    known, numbers = source.task.format, np.arange(1, form.inertial_channels + 1, dtype=np.float32)
+    if not (known.sensors and form.sensors and known.inertial_channels == form.inertial_channels):
+        return
+    sample = Recording("", numbers[None, None, None], sensors=form.sensors, sensor_units=form.sensor_units)
+    try:
+        as_known = fit_inertial(sample, known)[0]
+    except InputError:  # other sensors, to which the weights are being moved on purpose
+        return
+    if not np.array_equal(as_known, numbers):
+        raise InputError(
+            f"{source.folder}: was trained on the channels {channel_list(known)}, but this data has "
+            f"{channel_list(form)}; put them in that order with data.sensor_columns, and give them the same units"
+        )
 
 
 def start_from(source: Run, task: Task, model: nn.Module) -> str:

@@ -33,7 +33,7 @@ from fastfusion.training.engine.learner import Learner
 from fastfusion.training.engine.loop import Loop
 from fastfusion.training.engine.monitor import Monitor
 from fastfusion.training.engine.rehearsal import check_kernels
-from fastfusion.training.finetuning import start_from
+from fastfusion.training.finetuning import check_same_sensors, start_from
 
 # These may differ when a run resumes. The data may move, too: its fingerprint is compared instead.
 _FREE_KEYS = ("description", "device", "cuda_graph", "checkpoint_seconds", "report", "data.path", "data.cache")
@@ -78,6 +78,8 @@ def prepare(recipe: Recipe, world: World, begun: SplitRecord | None = None) -> t
     dataset = split_data(recipe, records_of(lender), begun, lent if lent and lent.is_found else None)
     if len(dataset.classes) < 2:
         raise InputError(f"{recipe.data.path}: has one class, '{dataset.classes[0]}'; training needs at least two")
+    if lender and not begun:  # a run that an earlier release began may go on
+        check_same_sensors(lender, dataset.format)
     task = family.for_dataset(recipe, dataset, dataset.splits["train"], lender)
     return task, dataset, lender
 

@@ -254,6 +254,24 @@ def test_another_runs_weights_are_refused_under_other_settings(sensors_run, clip
         train_ucfformer(tmp_path, clips, f"{key}={sensors_run}", "input.steps=4", setting)
 
 
+def test_another_runs_weights_are_refused_for_its_sensors_in_another_order_or_unit(tmp_path):
+    def tables(name, header):
+        for clip, samples in enumerate(np.random.default_rng(list(name.encode())).normal(size=(12, 60, 3))):
+            rows = [header, *(",".join(map(str, sample)) for sample in samples)]
+            write(tmp_path / name / ("sit", "wave")[clip % 2] / f"{clip}.csv", "\n".join(rows))
+        return tmp_path / name
+
+    train_ucfformer(tmp_path / "base", tables("first", "acc_x (g),acc_y (g),acc_z (g)"))
+    reordered = tables("reordered", "acc_z (g),acc_y (g),acc_x (g)")
+    for clips in (reordered, tables("metric", "acc_x (m/s²),acc_y (m/s²),acc_z (m/s²)")):
+        for key in ("init_from", "model.backbones_from"):
+            with pytest.raises(InputError, match=r"was trained on the channels acc.x in g, .* but this data has"):
+                train_ucfformer(tmp_path / "refused", clips, f"{key}={tmp_path / 'base'}")
+    tuning = f"init_from={tmp_path / 'base'}"
+    assert train_ucfformer(tmp_path / "tuned", reordered, tuning, "data.sensor_columns=[acc_x,acc_y,acc_z]")["test"]
+    assert train_ucfformer(tmp_path / "moved", tables("other", "gyro_x,gyro_y,gyro_z"), tuning)["test"]
+
+
 def test_settings_that_leave_the_weights_their_meaning_may_change(sensors_run, clips, tmp_path):
     free = ("model.contrastive_weight=1", "model.rgb.architecture=resnet34", "input.skeleton.scale=0")
     train_ucfformer(tmp_path, clips, f"init_from={sensors_run}", "input.steps=4", *free, "optimizer.lr=1e-12")

@@ -21,13 +21,16 @@ def inertial_steps(form: ClipFormat) -> list[Step]:
     return [TakeSensors(form), FillSamples(form)]
 
 
+def channel_list(form: ClipFormat) -> str:
+    named = itertools.zip_longest(form.sensors, form.sensor_units, fillvalue="")
+    return ", ".join(f"{name} in {unit}" if unit else name for name, unit in named)
+
+
 class TakeSensors(Step):
     """The reader has already resampled a file that has a clock."""
 
     def describe(self) -> str:
-        named = itertools.zip_longest(self.format.sensors, self.format.sensor_units, fillvalue="")
-        order = ", ".join(f"{name} in {unit}" if unit else name for name, unit in named)
-        order = order or "in the order of the training files"
+        order = channel_list(self.format) or "in the order of the training files"
         return (
             f"Record {self.format.inertial_channels} channels ({order}), in the units of the training files. "
             f"If the samples have times, interpolate them linearly to {self.format.inertial_rate:g} Hz."
