@@ -14,6 +14,10 @@ from tests.tiny_runs import weights
 VERSION_1 = Path(__file__).with_name("run_format_1")
 # Its recipe has milestones under a constant schedule, which that release let pass.
 UCFFORMER = Path(__file__).with_name("ucfformer_0.2.0")
+CLIPS = UCFFORMER / "clips"
+# Both were trained on those clips.
+VERSION_2 = {task: Path(__file__).with_name("run_format_2") / task for task in ("maformer", "ucfformer")}
+FINISHED = {"format 1": UCFFORMER, **VERSION_2}
 
 
 def test_a_run_folder_of_format_1_still_predicts_the_same():
@@ -23,28 +27,38 @@ def test_a_run_folder_of_format_1_still_predicts_the_same():
         assert prediction.probabilities == pytest.approx(expected, abs=1e-4)
 
 
-def assert_predicts_as_recorded(run):
+def assert_predicts_as_recorded(run, saved):
     predictor = training.Predictor(run, device="cpu")
-    for name, expected in json.loads((UCFFORMER / "predictions.json").read_text()).items():
-        clip = {modality: UCFFORMER / "clips" / f"{name}_{modality}.npy" for modality in ("skeleton", "inertial")}
-        assert predictor.predict(clip).probabilities == pytest.approx(expected, abs=1e-4)
+    for name, expected in json.loads((saved / "predictions.json").read_text()).items():
+        prediction = predictor.predict({m: CLIPS / f"{name}_{m}.npy" for m in predictor.modalities})
+        assert prediction.probabilities == pytest.approx(expected, abs=1e-4)
+        assert prediction.label
 
 
-def test_a_ucfformer_run_still_predicts_the_same_and_knows_its_test_clips():
-    assert_predicts_as_recorded(UCFFORMER / "finished")
-    recorded = json.loads((UCFFORMER / "finished" / "split.json").read_text())
-    selection = training.evaluate(UCFFORMER / "finished", UCFFORMER / "clips").selection
+@pytest.mark.parametrize("saved", FINISHED.values(), ids=FINISHED)
+def test_a_saved_run_still_predicts_the_same_and_knows_its_test_clips(saved):
+    assert_predicts_as_recorded(saved / "finished", saved)
+    recorded = json.loads((saved / "finished" / "split.json").read_text())
+    selection = training.evaluate(saved / "finished", CLIPS).selection
     assert selection.names == [name for _, name, *_ in recorded["splits"]["test"]]
 
 
-def test_its_checkpoint_resumes_to_the_same_predictions(tmp_path):
-    run = shutil.copytree(UCFFORMER / "interrupted", tmp_path / "run")
-    training.train(run / "recipe.toml", UCFFORMER / "clips", run, resume=True, quiet=True)
-    assert_predicts_as_recorded(run)
+@pytest.mark.parametrize("saved", VERSION_2.values(), ids=VERSION_2)
+def test_a_run_of_format_2_still_knows_what_its_clips_looked_like(saved):
+    z_up = np.load(CLIPS / "clap_1_skeleton.npy")[..., [0, 2, 1]]
+    assert "axis point up" in training.Predictor(saved / "finished").predict(z_up).reason
 
 
-def test_it_is_fine_tuned_with_its_own_recipe(tmp_path):
-    source = UCFFORMER / "finished"
+@pytest.mark.parametrize("saved", [UCFFORMER, VERSION_2["ucfformer"]], ids=["format 1", "format 2"])
+def test_its_checkpoint_resumes_to_the_same_predictions(saved, tmp_path):
+    run = shutil.copytree(saved / "interrupted", tmp_path / "run")
+    training.train(run / "recipe.toml", CLIPS, run, resume=True, quiet=True)
+    assert_predicts_as_recorded(run, saved)
+
+
+@pytest.mark.parametrize("saved", [UCFFORMER, VERSION_2["ucfformer"]], ids=["format 1", "format 2"])
+def test_it_is_fine_tuned_with_its_own_recipe(saved, tmp_path):
+    source = saved / "finished"
     recipe = training.load_recipe(source / "recipe.toml", [f"init_from={source}", "optimizer.lr=1e-12", "epochs=1"])
-    training.train(recipe, UCFFORMER / "clips", tmp_path, quiet=True)
+    training.train(recipe, CLIPS, tmp_path, quiet=True)
     torch.testing.assert_close(weights(tmp_path)["hidden.weight"], weights(source)["hidden.weight"])
