@@ -46,11 +46,12 @@ bool unless_out_of_memory(Work work) noexcept {
 template <class Prepare>
 void for_each_task(const Pool& pool, Index tasks, Index cost, Prepare prepare) {
   constexpr Index kWorthAThread = 1 << 15;
-  const Index threads = std::min({pool.threads, tasks, cost / kWorthAThread});
-  const Index stretch = ceil_div(tasks, 8 * std::max<Index>(threads, 1));  // neighbouring tasks share cache lines
-  std::atomic<Index> next = 0;
+  const Index threads = std::max<Index>(1, std::min({pool.threads, tasks, cost / kWorthAThread}));
+  const Index stretch = ceil_div(tasks, 8 * threads);  // neighbouring tasks share cache lines
+  std::atomic<Index> next = 0, arrived = 0;
   std::atomic<bool> failed = false;
   auto share = [&] {
+    if (arrived.fetch_add(1, std::memory_order_relaxed) >= threads) return;
     const bool done = unless_out_of_memory([&] {
       auto work = prepare();
       for (Index first; (first = next.fetch_add(stretch, std::memory_order_relaxed)) < tasks;) {
@@ -59,7 +60,8 @@ void for_each_task(const Pool& pool, Index tasks, Index cost, Prepare prepare) {
     });
     if (!done) failed = true;
   };
-  if (threads > 1) pool.fork([](void* data) { (*static_cast<decltype(share)*>(data))(); }, &share, threads, 0);
+  // Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out, and must then start them again.
+  if (threads > 1) pool.fork([](void* data) { (*static_cast<decltype(share)*>(data))(); }, &share, pool.threads, 0);
   else if (tasks) share();
   if (failed) throw std::bad_alloc();
 }
