@@ -104,7 +104,7 @@ class Sequence {
   Scores<false> scores(Index query, Index keys) const { return {weights_[0] + query, keys, weights_.pitch}; }
 
   void start(Index sequence) {
-    at_ = place(sequence), soon_ = place(sequence + ceil_div(kLanes, keys_));
+    at_ = place(sequence), soon_ = place(sequence + ceil_div(kLanes, std::max<Index>(keys_, 1)));
     read(k_, p_.k, all_keys(), 1, p_.rope);
     read(v_, p_.v, all_keys());
   }
