@@ -68,7 +68,8 @@ class ChannelWalk {
   template <class Visit>
   std::pair<PerChannel, PerChannel> sum(Visit visit) const {
     constexpr Index kLeastPart = 1 << 15;
-    const Index pieces = batch_ * pieces_, parts = std::min(kMostPartials, 1 + batch_ * sample_ / kLeastPart);
+    const Index pieces = batch_ * pieces_;
+    const Index parts = std::min({kMostPartials, 1 + batch_ * sample_ / kLeastPart, std::max<Index>(pieces, 1)});
     std::vector<Sums> partials(parts * slots_);
     for_each_task(pool_, parts, batch_ * sample_, [&] {
       return [&, recent = std::vector<Sums>(slots_)](Index part) mutable {

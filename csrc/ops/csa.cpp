@@ -417,8 +417,11 @@ KERNEL csa_forward(const Pool& pool, const Tensor& x, const Index* joints, const
 
 KERNEL csa_backward(const Pool& pool, const Tensor& x, const Index* joints, const Tensor& weights, Index c, double eps,
                     const Tensor& dy, const Tensor& dx, const Tensor& dweights) {
-  return each_part(x, joints, weights, c, [&](Index index, const Part& part, const Slabs& slabs) {
+  return each_part(x, joints, weights, c, [&](Index index, const Part& part, Slabs slabs) {
+    // Each chunk has its own sums, which grow with c². Very wide groups get fewer chunks.
+    constexpr Index kMostFloats = 1 << 24, kLeastChunks = 8;
     const Index size = padded(Gradients::count(c));
+    slabs.chunks = std::min(slabs.chunks, std::max(kLeastChunks, kMostFloats / size));
     const Floats partials(std::max<Index>(slabs.chunks, 1) * size, 0);
     for_each_task(pool, slabs.chunks, slabs.cost, [&] {
       return [&, worker = std::make_unique<Worker>(part, slabs.channels, true, eps)](Index chunk) {
