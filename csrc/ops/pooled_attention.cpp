@@ -66,27 +66,28 @@ KERNEL turn_rows(const Pool& pool, const Tensor& from, const Tensor* bias, const
     for_each_task(pool, batch, batch * heads * segments * tokens * channels, [&] {
       return [&](Index b) {
         Floats totals(heads * padded(channels), 0);
-        from.with_known_type([&, rope = Rope(table), factor = float(scale), sign = float(direction)](Elements source)
-                                 INLINED {
-                                   const Elements target{to.data, source.is_bfloat16};
-                                   const Index source_step = from.stride[1], target_step = to.stride[1];
-                                   for (Index t = 0; t < tokens; ++t) {
-                                     for (Index h = 0; h < heads; ++h) {
-                                       for (Index c = 0, count = channels; c < channels; c += kLanes, count -= kLanes) {
-                                         const Vec shift = bias ? load(bias->floats() + bias->at(h) + c, count) : Vec{};
-                                         const Turn turn = rope.turn(t, c, sign);
-                                         Index in = from.at(b, 0, t, h) + c, out = to.at(b, 0, t, h) + c;
-                                         Vec total{};
-                                         for (Index s = 0; s < segments; ++s, in += source_step, out += target_step) {
-                                           const Vec y = turn(source.load(in, count) + shift) * factor;
-                                           target.store(out, count, y);
-                                           total += y;
-                                         }
-                                         add_to(totals + h * padded(channels) + c, total);
-                                       }
-                                     }
-                                   }
-                                 });
+        const auto turn_sample = [&, rope = Rope(table), factor = float(scale)](Elements source) INLINED {
+          const Elements target{to.data, source.is_bfloat16};
+          const Index source_step = from.stride[1], target_step = to.stride[1];
+          const float sign = direction;
+          for (Index t = 0; t < tokens; ++t) {
+            for (Index h = 0; h < heads; ++h) {
+              for (Index c = 0, count = channels; c < channels; c += kLanes, count -= kLanes) {
+                const Vec shift = bias ? load(bias->floats() + bias->at(h) + c, count) : Vec{};
+                const Turn turn = rope.turn(t, c, sign);
+                Index in = from.at(b, 0, t, h) + c, out = to.at(b, 0, t, h) + c;
+                Vec total{};
+                for (Index s = 0; s < segments; ++s, in += source_step, out += target_step) {
+                  const Vec y = turn(source.load(in, count) + shift) * factor;
+                  target.store(out, count, y);
+                  total += y;
+                }
+                add_to(totals + h * padded(channels) + c, total);
+              }
+            }
+          }
+        };
+        from.with_known_type(turn_sample);
         for (Index h = 0; sums && h < heads; ++h) {
           std::copy_n(totals + h * padded(channels), channels, sums->floats() + sums->at(b, h));
         }
