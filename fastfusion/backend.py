@@ -97,7 +97,8 @@ def takes_kernels(x: "Tensor") -> bool:
 def _takes_native_kernels(x: "Tensor") -> bool:
     import torch
 
-    return x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) and not _watched()
+    plain = type(x) in (torch.Tensor, torch.nn.Parameter)  # a subclass knows only PyTorch's own operators
+    return plain and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) and not _watched()
 
 
 def _watched() -> bool:
