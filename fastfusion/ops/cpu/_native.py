@@ -13,6 +13,7 @@ from torch import Tensor
 _MOST_AXES = 6
 # As `struct Tensor` in tensor.h, for each number of axes.
 _PACKERS = [struct.Struct("Pq" + f"{axes}q{8 * (_MOST_AXES - axes)}x" * 2).pack for axes in range(_MOST_AXES + 1)]
+_IS_BFLOAT16 = {torch.bfloat16: 1, torch.float32: 0, torch.bool: 0, torch.uint8: 0}
 _BUILDS = {"AVX512": "avx512", "AVX2": "avx2"}
 
 
@@ -41,15 +42,17 @@ def _passed(value: Any) -> Any:
     if value is None:
         return None
     if isinstance(value, Tensor):
+        if (is_bfloat16 := _IS_BFLOAT16.get(value.dtype)) is None:  # as from a saved-tensor hook that compresses
+            raise TypeError(f"the CPU kernels take float32 and bfloat16, but a tensor came back as {value.dtype}")
         sizes, strides = value.shape[:_MOST_AXES], value.stride()[:_MOST_AXES]
-        return _PACKERS[len(strides)](value.data_ptr(), value.dtype is torch.bfloat16, *sizes, *strides)
+        return _PACKERS[len(strides)](value.data_ptr(), is_bfloat16, *sizes, *strides)
     if isinstance(value, list):
         return struct.pack(f"{len(value)}q", *value)
     return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value)
 
 
 def run(kernel: str, *arguments: Tensor | list[int] | float | None) -> None:
-    """Nothing is checked here. A float is passed as a double, and an int or a bool as an `Index`."""
+    """No shape is checked here. A float is passed as a double, and an int or a bool as an `Index`."""
     if not _kernel(kernel)(_pool(torch.get_num_threads()), *map(_passed, arguments)):
         raise MemoryError(f"{kernel} ran out of memory")
 

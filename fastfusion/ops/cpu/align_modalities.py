@@ -16,7 +16,7 @@ def align_modalities(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 def _buffers(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty((len(x), *x.shape[2:])), x.new_empty(x.shape[:3], dtype=torch.float32)
+    return x.new_empty((x.shape[0], *x.shape[2:])), x.new_empty(x.shape[:3], dtype=torch.float32)
 
 
 def _launch_forward(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:

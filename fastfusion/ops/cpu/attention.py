@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfusion.kernels.attention.layout import SCHEMA, empty_like, gradient_buffers, unpack
+from fastfusion.kernels.attention.layout import SCHEMA, empty_like, unpack
 from fastfusion.ops._library import define, differentiable
 from fastfusion.ops.cpu._native import run, with_whole_rows
 from fastfusion.ops.cpu._softmax import log_betas, rope_table
@@ -37,22 +37,28 @@ def _launch_forward(*inputs: Any) -> Tensor:
     return out
 
 
-def _gradient_buffers(dout: Tensor, q: Tensor, k: Tensor | None, v: Tensor | None, *rest: Any) -> list[Tensor]:
-    """Those of q, k and v that are there, and β's for each sequence."""
+def _gradient_buffers(dout: Tensor, q: Tensor, k: Tensor | None, v: Tensor | None, *rest: Any) -> Any:
+    """Those of q, k and v, and β's for each sequence. Batched gradients need a fixed number, so some may be empty."""
     layout = rest[2]
     sequences = [dout.shape[layout.index(axis)] if axis in layout else 1 for axis in "bgh"]
-    return [*gradient_buffers(q, k, v, layout), q.new_empty(sequences, dtype=torch.float32)]
+    gradients = (q.new_empty(0) if x is None else empty_like(x, layout) for x in (q, k, v))
+    return *gradients, q.new_empty(sequences, dtype=torch.float32)
 
 
-def _launch_backward(dout: Tensor, *inputs: Any) -> list[Tensor]:
+def _launch_backward(dout: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
     *gradients, dbetas = buffers = _gradient_buffers(dout, *inputs)
-    by_sequence = (_sequences(x, inputs[5]) for x in (dout, *unpack(*gradients)))
+    apart = unpack(gradients[0]) if inputs[1] is None else gradients
+    by_sequence = (_sequences(x, inputs[5]) for x in (dout, *apart))
     run("attention_backward", *_problem(*inputs), *by_sequence, dbetas)
     return buffers
 
 
 _forward = define(f"cpu_attention({SCHEMA}) -> Tensor", _launch_forward, _output_buffer)
-_backward = define(f"cpu_attention_backward(Tensor dout, {SCHEMA}) -> Tensor[]", _launch_backward, _gradient_buffers)
+_backward = define(
+    f"cpu_attention_backward(Tensor dout, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _launch_backward,
+    _gradient_buffers,
+)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], _: Tensor) -> None:
@@ -62,7 +68,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], _: Tensor) -> None:
 
 def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     *gradients, dbetas = _backward(dout, *ctx.saved_tensors, *ctx.options)
-    return *gradients, *(None,) * (4 - len(gradients)), dbetas.sum((0, 1)) if ctx.needs_input_grad[4] else None
+    return *gradients, None, dbetas.sum((0, 1)) if ctx.needs_input_grad[4] else None
 
 
 attention = differentiable(_forward, _save, _gradients)

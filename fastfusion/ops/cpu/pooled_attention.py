@@ -106,10 +106,16 @@ def _swapped(x: Tensor) -> Tensor:
     return y
 
 
+def _apply_buffer(map: Tensor, x: Tensor) -> Tensor:
+    return x.new_empty((*x.shape[:3], map.shape[2], x.shape[3]))
+
+
 def _launch_apply(map: Tensor, x: Tensor) -> Tensor:
     """All segments stand side by side, so that a sample is one product."""
-    y = _product(map.flatten(1, 2), _swapped(x).flatten(2)).unflatten(2, (x.shape[1], x.shape[3]))
-    return _swapped(y).unflatten(2, map.shape[1:3])
+    rows = _product(map.flatten(1, 2), _swapped(x).flatten(2)).unflatten(2, (x.shape[1], x.shape[3]))
+    y = _apply_buffer(map, x)  # not a view, which autograd would forbid the caller to change in place
+    run("swap_rows", rows, y.flatten(2, 3))
+    return y
 
 
 def _launch_apply_backward(dy: Tensor, map: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,11 +124,7 @@ def _launch_apply_backward(dy: Tensor, map: Tensor, x: Tensor) -> tuple[Tensor, 
     return _product(dy, _swapped(x).flatten(2).mT).view(map.shape), _swapped(dx)
 
 
-_apply = define(
-    "cpu_apply_map(Tensor map, Tensor x) -> Tensor",
-    _launch_apply,
-    lambda map, x: x.new_empty((*x.shape[:3], map.shape[2], x.shape[3])),
-)
+_apply = define("cpu_apply_map(Tensor map, Tensor x) -> Tensor", _launch_apply, _apply_buffer)
 _apply_backward = define(
     "cpu_apply_map_backward(Tensor dy, Tensor map, Tensor x) -> (Tensor, Tensor)",
     _launch_apply_backward,
