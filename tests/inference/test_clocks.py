@@ -61,13 +61,28 @@ def sensor(tmp_path_factory):
     return Predictor(run)
 
 
-def test_any_frame_rate_gives_the_same_labels_at_the_same_times(predictor, poses, tmp_path):
-    slider = SlidingWindow(predictor, window="2s", stride="0.4s", threshold=0)
-    slow, usual, fast = (slider.scan(save(tmp_path / "a.csv", np.arange(6 * r) / r, poses)) for r in (15, 30, 60))
-    assert bounds(slow) == bounds(usual) == bounds(fast) == [(n / 10, (n + 20) / 10) for n in range(0, 41, 4)]
-    assert [s.label for s in slow] == [s.label for s in usual] == [s.label for s in fast]
+def test_any_frame_rate_gives_the_same_labels_at_the_same_times(predictor, poses, tmp_path, monkeypatch):
+    slider, judge = SlidingWindow(predictor, window="2s", stride="0.4s", threshold=0), predictor.judge
+    # Only the movement that all three rates can hold.
+    poses = at(np.arange(180) / 30, poses[::2], 15).reshape(poses.shape)
+
+    def scan(times):
+        calls = []
+        monkeypatch.setattr(predictor, "judge", lambda *given: calls.append(judge(*given)) or calls[-1])
+        spans = slider.scan(save(tmp_path / "a.csv", times, poses))
+        return spans, np.array([list(window.probabilities.values()) for window in calls[0]])
+
+    usual, probabilities = scan(np.arange(180) / 30)
+    assert bounds(usual) == [(n / 10, (n + 20) / 10) for n in range(0, 41, 4)]
     assert len({span.label for span in usual}) > 1
-    assert "does not know its training clips' rate" in slider.notes[0]
+    for rate in (15, 60):
+        spans, at_this_rate = scan(np.arange(6 * rate) / rate)
+        assert bounds(spans) == bounds(usual)
+        np.testing.assert_allclose(at_this_rate, probabilities, atol=0.025)
+        assert [span.label for span in spans] == [predictor.classes[best] for best in at_this_rate.argmax(1)]
+        assert "does not know its training clips' rate" in slider.notes[0]
+    _, one_frame_late = scan(np.arange(1, 181) / 30)
+    assert np.abs(one_frame_late - probabilities).max() > 0.1
 
 
 def test_a_run_learns_its_rate_from_its_clips_clocks(clips, poses, tmp_path):
@@ -105,6 +120,9 @@ def test_a_clip_with_a_clock_is_brought_to_the_runs_rate(both, poses, tmp_path):
     form, times = both.tasks[0].format, np.arange(120) / 60
     fast = data.read_clips([save(tmp_path / "a.csv", times, poses)], form)
     np.testing.assert_allclose(fast.skeleton[0][0], poses[:60], atol=2e-3)
+    slow = data.read_clips([save(tmp_path / "a.csv", times[::6], poses)], form).skeleton[0][0]
+    np.testing.assert_allclose(slow[[*range(0, 60, 3), -1]], poses[[*range(0, 60, 3), 57]], atol=2e-3)
+    assert len(slow) == 60
     gapped = data.read_clips([save(tmp_path / "a.csv", np.delete(times[::2], range(20, 26)), poses)], form)
     np.testing.assert_allclose(gapped.skeleton[0][0, 26:], poses[26:60], atol=2e-3)
     assert gapped.anomalies == {"empty_frames": 6}

@@ -44,7 +44,8 @@ class KeepTime(Step):
     def describe(self) -> str:
         return (
             f"Record {self.format.frame_rate:g} frames a second. If the frames' times are uneven, or their rate is "
-            f"more than {_SAME_RATE:.0%} off, interpolate the joints linearly to that rate."
+            f"more than {_SAME_RATE:.0%} off, interpolate the joints linearly to that rate, and hold the last pose "
+            "for as long as its frame lasted."
         )
 
     def apply(self, draft: Draft) -> None:
@@ -54,7 +55,8 @@ class KeepTime(Step):
         times = clock.times[: values.shape[1]]
         if abs(clock.rate / rate - 1) <= _SAME_RATE and (np.diff(times) * rate < _GAP).all():
             return
-        count = int((times[-1] - times[0]) * rate + 0.1) + 1
+        # The last frame lasts as long as any other, which at a slow rate is several of the run's frames.
+        count = int((times[-1] - times[0] + max(1 / clock.rate, 1 / rate)) * rate + 0.1)
         check_shape(draft.recording.origin, (len(values), count, *values.shape[2:]))
         rows = np.interp(np.arange(count) / rate, times - times[0], np.arange(len(times)))
         before, after = values[:, np.floor(rows).astype(int)], values[:, np.ceil(rows).astype(int)]
