@@ -9,6 +9,7 @@ Runs record the points, so their definition must not change.
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -23,6 +24,7 @@ _SIZE = 12
 MARK = np.dtype([("clip", "<i4"), ("radius", "<f4"), ("point", "<f4", _SIZE)])
 
 _NO_MARKS = np.empty(0, MARK)
+_CLIPS_AT_ONCE = 16
 _WINDOW, _BODY_WINDOW, _JOINTS_OF_A_BODY = 16, 4, 8  # a frame of a whole body says more than one of a sensor
 _SHARE_OF_JITTER, _SHARE_OF_PACE = 0.02, 0.002  # these make up a mark's radius
 _SHARE_WHEN_UNROUNDED = 0.2  # of the radius
@@ -31,6 +33,11 @@ _FRAMES_PER_LANDMARK, _LANDMARKS_PER_CLIP = 32, 3
 
 def marks_of(stores: Sequence[ClipStore | None], clip: int) -> Iterator[np.ndarray]:
     """For the skeleton store and the inertial one, a mark at each of the clip's positions."""
+    return (_marks_along({clip: frames}, window) for frames, window in _changing_frames(stores, clip))
+
+
+def _changing_frames(stores: Sequence[ClipStore | None], clip: int) -> Iterator[tuple[np.ndarray, int]]:
+    """For each store that has enough of them, the frames and how many make a mark."""
     for store, is_body in zip(stores, (True, False), strict=True):
         if store is None or not store.frames[clip]:
             continue
@@ -38,10 +45,18 @@ def marks_of(stores: Sequence[ClipStore | None], clip: int) -> Iterator[np.ndarr
         frames = frames[np.diff(frames, axis=0, prepend=np.nan).any(1)]  # a repeated frame says nothing new
         window = _BODY_WINDOW if store.joints >= _JOINTS_OF_A_BODY else _WINDOW
         if len(frames) >= window:
-            over_time, over_channels = _basis(window, frames.shape[1])
-            points = np.einsum("tkw,wk->tk", sliding_window_view(frames @ over_channels, window, 0), over_time)
-            pace, jitter = (sliding_window_view(_change(frames, order), window - order) for order in (1, 2))
-            yield _marks(clip, points, pace, jitter)
+            yield frames, window
+
+
+def _marks_along(clips: dict[int, np.ndarray], window: int) -> np.ndarray:
+    """Of several clips' frames at once, since a short clip costs more in NumPy's calls than in arithmetic."""
+    frames, owners = np.concatenate([*clips.values()]), np.repeat([*clips], [*map(len, clips.values())])
+    over_time, over_channels = _basis(window, frames.shape[1])
+    points = np.einsum("tkw,wk->tk", sliding_window_view(frames @ over_channels, window, 0), over_time)
+    pace, jitter = (sliding_window_view(_change(frames, order), window - order) for order in (1, 2))
+    first, last = owners[: len(points)], owners[window - 1 :]
+    marks = _marks(np.where(first == last, first, -1), points, pace, jitter)
+    return marks.compress(marks["clip"] >= 0)
 
 
 def landmarks_of(stores: Sequence[ClipStore | None], clips: Iterable[int]) -> np.ndarray:
@@ -96,8 +111,11 @@ def overlaps(stores: Sequence[ClipStore | None], clips: np.ndarray) -> set[tuple
     """
 
     def pairs(some: np.ndarray) -> set[tuple[int, int]]:
-        marks = np.concatenate([_NO_MARKS, *(next(marks_of(stores, clip), _NO_MARKS) for clip in some.tolist())])
-        marks = marks[np.argsort(marks["point"][:, 0], kind="stable")]
+        held = ((clip, *first) for clip in some.tolist() if (first := next(_changing_frames(stores, clip), None)))
+        batches = itertools.groupby(held, lambda one: (one[2], one[1].shape[1], one[0] // _CLIPS_AT_ONCE))
+        each = [_marks_along({clip: frames for clip, frames, _ in batch}, window) for (window, *_), batch in batches]
+        marks = np.concatenate([_NO_MARKS, *each])
+        marks = marks.take(np.argsort(marks["point"][:, 0], kind="stable"))
         same = np.linalg.norm(np.diff(marks["point"], axis=0), axis=1) < _SHARE_WHEN_UNROUNDED * marks["radius"][1:]
         found = zip(marks["clip"][:-1][same].tolist(), marks["clip"][1:][same].tolist(), strict=True)
         return {(first, second) for first, second in found if first != second}
@@ -124,7 +142,7 @@ def _change(frames: np.ndarray, order: int) -> np.ndarray:
     return np.sqrt(np.square(np.diff(frames, order, axis=0)).mean(-1))
 
 
-def _marks(clip: int, points: np.ndarray, pace: np.ndarray, jitter: np.ndarray) -> np.ndarray:
+def _marks(clip: int | np.ndarray, points: np.ndarray, pace: np.ndarray, jitter: np.ndarray) -> np.ndarray:
     """`pace` and `jitter` hold the first and second differences within each mark. Their medians ignore a glitch.
 
     Frames that stand still look like any others that do, so they get no mark.
@@ -133,4 +151,4 @@ def _marks(clip: int, points: np.ndarray, pace: np.ndarray, jitter: np.ndarray) 
     marks = np.empty(len(points), MARK)
     marks["clip"], marks["point"] = clip, points
     marks["radius"] = np.sqrt(_SIZE) * (_SHARE_OF_JITTER * jitter + _SHARE_OF_PACE * pace)
-    return marks[jitter > 0.01 * pace]
+    return marks.compress(jitter > 0.01 * pace)
