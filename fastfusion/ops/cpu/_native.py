@@ -1,6 +1,7 @@
 """Calls the kernels in `csrc/ops/`, which take addresses and so need no PyTorch to build."""
 
 import ctypes
+import mmap
 import struct
 from collections.abc import Callable
 from functools import cache
@@ -14,6 +15,7 @@ _MOST_AXES = 6
 # As `struct Tensor` in tensor.h, for each number of axes.
 _PACKERS = [struct.Struct("Pq" + f"{axes}q{8 * (_MOST_AXES - axes)}x" * 2).pack for axes in range(_MOST_AXES + 1)]
 _IS_BFLOAT16 = {torch.bfloat16: 1, torch.float32: 0, torch.bool: 0, torch.uint8: 0}
+_HUGE_FROM = 4 << 20  # bytes, as in NumPy
 _BUILDS = {"AVX512": "avx512", "AVX2": "avx2"}
 
 
@@ -55,6 +57,21 @@ def run(kernel: str, *arguments: Tensor | list[int] | float | None) -> None:
     """No shape is checked here. A float is passed as a double, and an int or a bool as an `Index`."""
     if not _kernel(kernel)(_pool(torch.get_num_threads()), *map(_passed, arguments)):
         raise MemoryError(f"{kernel} ran out of memory")
+
+
+def in_huge_pages(*results: Tensor) -> None:
+    """For dense tensors that are yet to be written. Faulting in small pages can take longer than a kernel does."""
+    for x in results:
+        if x.nbytes >= _HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
+            skipped = -x.data_ptr() % mmap.PAGESIZE
+            _madvise()(x.data_ptr() + skipped, x.nbytes - skipped - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+
+
+@cache
+def _madvise() -> Callable[[int, int, int], int]:
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
 
 
 def floats(x: Tensor | None) -> Any:

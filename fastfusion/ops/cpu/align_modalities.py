@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastfusion.ops._library import define, differentiable
-from fastfusion.ops.cpu._native import run, with_whole_rows
+from fastfusion.ops.cpu._native import in_huge_pages, run, with_whole_rows
 from fastfusion.reference.align_modalities import mean_where_paired
 
 
@@ -20,14 +20,16 @@ def _buffers(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _launch_forward(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    run("align_forward", with_whole_rows(x), mask, *(buffers := _buffers(x)))
+    in_huge_pages(*(buffers := _buffers(x)))
+    run("align_forward", with_whole_rows(x), mask, *buffers)
     return buffers
 
 
 def _launch_backward(x: Tensor, mask: Tensor | None, dfused: Tensor | None, dcosines: Tensor | None) -> Tensor:
     dfused = x.new_zeros(x.shape[3]).expand_as(x[:, 0]) if dfused is None else with_whole_rows(dfused)
     dcosines = x.new_zeros((), dtype=torch.float32).expand(x.shape[:3]) if dcosines is None else dcosines
-    run("align_backward", with_whole_rows(x), mask, dfused, dcosines, dx := x.new_empty(x.shape))
+    in_huge_pages(dx := x.new_empty(x.shape))
+    run("align_backward", with_whole_rows(x), mask, dfused, dcosines, dx)
     return dx
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastfusion.kernels.attention.layout import SCHEMA, empty_like, unpack
 from fastfusion.ops._library import define, differentiable
-from fastfusion.ops.cpu._native import run, with_whole_rows
+from fastfusion.ops.cpu._native import in_huge_pages, run, with_whole_rows
 from fastfusion.ops.cpu._softmax import log_betas, rope_table
 
 
@@ -32,7 +32,7 @@ def _output_buffer(q: Tensor, k: Tensor | None, v: Tensor | None, *rest: Any) ->
 
 
 def _launch_forward(*inputs: Any) -> Tensor:
-    out = _output_buffer(*inputs)
+    in_huge_pages(out := _output_buffer(*inputs))
     run("attention_forward", *_problem(*inputs), _sequences(out, inputs[5]))
     return out
 
@@ -47,6 +47,7 @@ def _gradient_buffers(dout: Tensor, q: Tensor, k: Tensor | None, v: Tensor | Non
 
 def _launch_backward(dout: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
     *gradients, dbetas = buffers = _gradient_buffers(dout, *inputs)
+    in_huge_pages(*gradients)
     apart = unpack(gradients[0]) if inputs[1] is None else gradients
     by_sequence = (_sequences(x, inputs[5]) for x in (dout, *apart))
     run("attention_backward", *_problem(*inputs), *by_sequence, dbetas)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastfusion.ops._library import define, differentiable
-from fastfusion.ops.cpu._native import floats, run
+from fastfusion.ops.cpu._native import floats, in_huge_pages, run
 from fastfusion.shapes import channels_last, dense, empty_like_dense, in_format
 
 
@@ -42,6 +42,7 @@ def _forward_buffers(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 def _launch_forward(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
     input_bias, mean, var, from_batch, sample_weight, eps, negative_slope = rest
     y, positive = _forward_buffers(x, negative_slope)
+    in_huge_pages(y, positive)
     norm = map(floats, (sample_weight, weight, None if from_batch else input_bias, mean, var))
     results = y, positive if negative_slope != 1 else None
     run("normalise_forward", _flat(x), *norm, eps, negative_slope, floats(bias), _like(x, residual), *results)
@@ -56,6 +57,7 @@ def _gradient_buffers(dy: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor
 def _launch_backward(dy: Tensor, x: Tensor, positive: Tensor, weight: Tensor | None, *rest: Any) -> Any:
     input_bias, mean, var, sample_weight, from_batch, eps, negative_slope, for_residual = rest
     dx, dresidual, per_channel = buffers = _gradient_buffers(dy, x, for_residual)
+    in_huge_pages(dx, dresidual)
     norm = map(floats, (sample_weight, weight, None if from_batch else input_bias, mean, var))
     large = _like(x, dy), dx, dresidual if for_residual else None
     sides = positive.contiguous() if negative_slope != 1 else None
@@ -87,12 +89,12 @@ _backward = define(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, _, weight, _, input_bias, mean, var, from_batch, sample_weight, *options = inputs
     ctx.options, ctx.channels_last = (from_batch, *options), channels_last(x)
-    ctx.save_for_backward(x, output[1], weight, input_bias, mean, var, sample_weight)
+    ctx.save_for_backward(None if weight is None else x, output[1], weight, input_bias, mean, var, sample_weight)
 
 
 def _gradients(ctx: Any, dy: Tensor, _: None) -> tuple[Tensor, ...]:
     x, *saved = ctx.saved_tensors
-    x = in_format(x, ctx.channels_last)
+    x = in_format(dy if x is None else x, ctx.channels_last)  # without a norm, only its layout matters
     dx, dresidual, per_channel = _backward(dy, x, *saved, *ctx.options, ctx.needs_input_grad[1])
     return dx, dresidual, *per_channel.unbind()
 

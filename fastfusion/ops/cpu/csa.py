@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastfusion.ops._library import define, differentiable
-from fastfusion.ops.cpu._native import run
+from fastfusion.ops.cpu._native import in_huge_pages, run
 from fastfusion.shapes import dense, empty_like_dense
 
 _ARGUMENTS = "Tensor x, int[] parts, float eps, " + ", ".join(f"Tensor weight{index}" for index in range(6))
@@ -23,7 +23,8 @@ def _problem(x: Tensor, parts: list[int], eps: float, *weights: Tensor) -> tuple
 
 
 def _launch_forward(x: Tensor, *rest: Any) -> Tensor:
-    run("csa_forward", *_problem(x, *rest), y := empty_like_dense(x))
+    in_huge_pages(y := empty_like_dense(x))
+    run("csa_forward", *_problem(x, *rest), y)
     return y
 
 
@@ -34,6 +35,7 @@ def _gradient_buffers(dy: Tensor, x: Tensor, parts: list[int], eps: float, *weig
 
 def _launch_backward(dy: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
     buffers = _gradient_buffers(dy, *inputs)
+    in_huge_pages(*buffers)
     run("csa_backward", *_problem(*inputs), dense(dy), *buffers)
     return buffers
 

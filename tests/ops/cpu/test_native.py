@@ -115,9 +115,9 @@ def test_a_module_in_bfloat16_updates_its_statistics():
     torch.testing.assert_close(ours.state_dict(), torchs.bfloat16().state_dict())
 
 
-def test_an_output_and_a_residual_may_be_changed_in_place():
+def test_the_inputs_and_the_output_of_bias_act_may_be_changed_in_place():
     x, residual = torch.randn(9, 4, requires_grad=True), torch.randn(9, 4)
-    y = ops.bias_act(x, None, residual=residual, negative_slope=0.5).mul_(2)
+    y = ops.bias_act(copy := x.clone(), None, residual=residual, negative_slope=0.5).mul_(2)
     slopes = torch.where(x + residual > 0, 2.0, 1.0)
-    residual.zero_()
+    residual.zero_(), copy.zero_()
     assert torch.equal(*torch.autograd.grad(y.sum(), x), slopes)
