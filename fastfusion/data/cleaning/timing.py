@@ -6,11 +6,10 @@ import numpy as np
 
 from fastfusion.data.cleaning.steps import Draft, Step
 from fastfusion.data.core.limits import check_shape
-from fastfusion.data.core.recording import Recording
+from fastfusion.data.core.recording import LONGEST_STEP, Recording, are_gaps
 from fastfusion.errors import InputError
 
 _SAME_RATE = 0.05  # so that 29.97 frames a second pass for 30
-_GAP = 1.75  # usual steps; a camera's jitter stays below, and a dropped frame does not
 _FEWEST_TICKS = 10  # of a coarse clock, for it to tell the rate
 
 
@@ -37,7 +36,7 @@ def clock_of(recording: Recording) -> Clock | None:
     if not steps.size:
         return None
     # The mean undoes the rounding of the times, which the median keeps.
-    return Clock(times, float(f"{1 / steps[steps < _GAP * np.median(steps)].mean():.4g}"))
+    return Clock(times, float(f"{1 / steps[~are_gaps(steps)].mean():.4g}"))
 
 
 class KeepTime(Step):
@@ -53,7 +52,7 @@ class KeepTime(Step):
         if not (rate and clock):
             return
         times = clock.times[: values.shape[1]]
-        if abs(clock.rate / rate - 1) <= _SAME_RATE and (np.diff(times) * rate < _GAP).all():
+        if abs(clock.rate / rate - 1) <= _SAME_RATE and (np.diff(times) * rate <= LONGEST_STEP).all():
             return
         # The last frame lasts as long as any other, which at a slow rate is several of the run's frames.
         count = int((times[-1] - times[0] + max(1 / clock.rate, 1 / rate)) * rate + 0.1)

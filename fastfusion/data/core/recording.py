@@ -10,6 +10,8 @@ from fastfusion.data.core.sources import Video
 from fastfusion.errors import InputError
 from fastfusion.layouts import Layout
 
+LONGEST_STEP = 1.75  # usual steps; a camera's jitter stays below, and a dropped frame does not
+
 
 class NoBodyError(InputError):
     """Nobody is seen in any frame of a clip."""
@@ -78,6 +80,11 @@ class RawClip:
     skeleton: Recording | None = None
     inertial: Recording | None = None
     rgb: Video | None = None
+
+
+def are_gaps(steps: np.ndarray) -> np.ndarray:
+    """Which steps of a clock skip a frame."""
+    return np.asarray(steps > LONGEST_STEP * np.median(steps))
 
 
 def as_float32(origin: str, array: np.ndarray) -> np.ndarray:

@@ -3,12 +3,11 @@
 import numpy as np
 
 from fastfusion.data.core.limits import check_shape
-from fastfusion.data.core.recording import Recording
+from fastfusion.data.core.recording import Recording, are_gaps
 from fastfusion.data.formats.tables.clock import LONGEST_STEP_BACK, RESTART
 from fastfusion.errors import InputError
 
 _SPARSEST = 1000  # frames spanned for each row
-_GAP = 1.75  # usual steps; clocks jitter by less
 _SAME_POSE = 0.5  # of the body's size
 
 
@@ -58,8 +57,9 @@ def place_poses(
 
 def _with_gaps(steps: np.ndarray, durations: np.ndarray) -> np.ndarray:
     """`steps` in frames, lengthened where they last much longer than usual. If many do, the clock is just uneven."""
-    usual = np.median(durations / steps) if len(steps) else 0
-    gaps = durations > _GAP * usual * steps
+    if not len(steps):
+        return steps
+    usual, gaps = np.median(durations / steps), are_gaps(durations / steps)
     if not usual > 0 or 3 * gaps.sum() > len(steps):
         return steps
     return np.where(gaps, np.round(np.minimum(durations / usual, 1e15)), steps).astype(np.int64)
