@@ -73,6 +73,7 @@ def names_a_sensor(channel: str) -> bool:
     return any(word in SENSOR_NAMES or _OTHER_MOTION.fullmatch(word) for word in channel.split())
 
 
+@functools.lru_cache(maxsize=4096)
 def sensor_in_file_name(name: str) -> str:
     """Such as "gyro" or "total acc", or "". Only the last that is named counts, as the others may be the clip's."""
     if _OTHER_MOTION.fullmatch(name.lower()):

@@ -59,7 +59,10 @@ def find_header(rows: list[Row]) -> Header:
 
 
 def _extent(row: Row) -> int:
-    return next((length for length in range(len(row), 0, -1) if row[length - 1].strip()), 0)
+    length = len(row)
+    while length and not row[length - 1].strip():
+        length -= 1
+    return length
 
 
 def _is_header(row: Row) -> bool:

@@ -7,6 +7,7 @@ row that was cut short as one with empty cells.
 import csv
 import io
 import itertools
+import operator
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -193,6 +194,10 @@ def _split(lines: list[str], enough: int | None) -> tuple[list[Row], list[int], 
         # A semicolon ends each row, and a line may hold several.
         numbers = [number for number, line in enumerate(lines, 1) for _ in range(line.count(";") + 1)]
         lines = [row for line in lines for row in line.split(";")]
+    if not enough and delimiter != " ":  # most files have a row on every line, and need no closer look
+        rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+        if len(rows) == len(lines) and all(rows) and all(map(str.strip, map(operator.itemgetter(0), rows))):
+            return rows, list(numbers), []
     rows, row_lines, empty_lines = [], [], []
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     for row in reader if delimiter != " " else ([cell for cell in row if cell and cell != "#"] for row in reader):
