@@ -10,14 +10,7 @@ from fastfusion.data.core.recording import Recording, skeleton_recording
 from fastfusion.data.core.sources import Source
 from fastfusion.data.formats.format import FileFormat, Hints
 from fastfusion.data.formats.frame_files import number_names
-from fastfusion.data.formats.skeletons.people import (
-    Person,
-    gather,
-    parse_json,
-    person_of,
-    with_joint_names,
-    with_usual_layout,
-)
+from fastfusion.data.formats.skeletons.people import Person, gather, parse_json, person_of, with_joint_names
 from fastfusion.errors import InputError
 from fastfusion.files import blaming
 
@@ -41,7 +34,7 @@ def _read_skeleton(source: Source, hints: Hints) -> Recording:
                 recording, names = _from_mmpose(origin, frames), [numbered[n] for n in sorted(numbered, key=int)]
             case _:
                 raise InputError(f"{source}: is not the JSON of OpenPose, AlphaPose, COCO, MMPose or NW-UCLA")
-        return with_joint_names(recording, names, hints) if names else with_usual_layout(recording, "coco17")
+        return with_joint_names(recording, names, hints) if names else recording
 
 
 def _from_records(origin: str, records: list[dict[str, Any]], images: dict[Hashable, Any]) -> Recording:

@@ -15,7 +15,6 @@ from fastfusion.data.formats.tables.frames import place_poses
 from fastfusion.data.formats.tables.joint_columns import in_layout_order, spelled_out
 from fastfusion.errors import InputError
 from fastfusion.files import blaming
-from fastfusion.layouts import BUILT_IN, Layout
 
 
 class Person(NamedTuple):
@@ -87,9 +86,3 @@ def with_joint_names(recording: Recording, names: Sequence[str], hints: Hints) -
         return dataclasses.replace(recording, joint_names=spelled_out(own))
     values = np.ascontiguousarray(recording.values[:, :, [own.index(name) for name in order]])
     return dataclasses.replace(recording, values=values, layout=layout, joint_names=layout.joint_names)
-
-
-def with_usual_layout(recording: Recording, *layouts: str) -> Recording:
-    """A tool that names no joints still has one order for each number of them."""
-    fitting: list[Layout] = [BUILT_IN[name] for name in layouts if BUILT_IN[name].joints == recording.values.shape[2]]
-    return dataclasses.replace(recording, layout=fitting[0]) if fitting else recording

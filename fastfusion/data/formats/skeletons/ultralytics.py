@@ -12,7 +12,7 @@ import numpy as np
 from fastfusion.data.core.recording import Recording
 from fastfusion.data.core.sources import Source
 from fastfusion.data.formats.format import FileFormat, Hints
-from fastfusion.data.formats.skeletons.people import Person, gather, with_usual_layout
+from fastfusion.data.formats.skeletons.people import Person, gather
 from fastfusion.errors import InputError
 from fastfusion.files import blaming
 
@@ -55,7 +55,7 @@ def _people(source: Source, hints: Hints) -> list[Person]:
 def _read_frames(origin: str, files: Mapping[int, Source], hints: Hints) -> Recording:
     frames = {frame: _people(source, hints) for frame, source in files.items()}
     scored = any(person.pose.shape[1] == 3 for people in frames.values() for person in people)
-    return with_usual_layout(gather(origin, frames, "xyc" if scored else "xy"), "coco17")
+    return gather(origin, frames, "xyc" if scored else "xy")
 
 
 FORMAT = FileFormat.of_frames(".txt", _read_frames, _recognises)
