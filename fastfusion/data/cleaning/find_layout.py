@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fastfusion.data.cleaning.check_axes import check_regrouped_bones
 from fastfusion.data.core.anatomy import Anatomy, shortest_tree
 from fastfusion.errors import InputError
 from fastfusion.layouts import BY_JOINT_COUNT, MAX_JOINTS, PART_NAMES, Groups, Layout
@@ -25,19 +26,9 @@ def check_layout(origin: object, layout: Layout, clips: list[np.ndarray]) -> Non
     if not clips:
         return
     if not (anatomy := Anatomy(clips)).fitting_layout():
-        _check_axes_alternate(origin, clips)
+        check_regrouped_bones(origin, clips, layout, anatomy.misfit(layout))
     if reason := anatomy.contradiction(layout):
         raise InputError(f"{origin}: {reason}. Correct data.layout, or leave it out to have the data decide")
-
-
-def _check_axes_alternate(origin: object, clips: list[np.ndarray]) -> None:
-    """A row may list every joint's x, and then every y. Taken in threes, it still looks somewhat like joints."""
-    regrouped = Anatomy(clip.reshape(len(clip), clip.shape[2], -1).swapaxes(1, 2) for clip in clips)
-    if regrouped.fitting_layout():
-        raise InputError(
-            f"{origin}: each frame seems to list the x of every joint and then the y, not joint after joint. "
-            "Name the columns (x0, x1, ..., y0, y1, ...), or save arrays as [frames, joints, channels]"
-        )
 
 
 def choose_layout(origin: object, clips: list[np.ndarray], names: Sequence[str]) -> Layout:
@@ -48,7 +39,7 @@ def choose_layout(origin: object, clips: list[np.ndarray], names: Sequence[str])
     if not are_names(names):
         if fitting := anatomy.fitting_layout():
             return fitting
-        _check_axes_alternate(origin, clips)
+        check_regrouped_bones(origin, clips)
     over_time, over_joints = _changes(clips)
     advice = "If these are skeletons of [frames, joints, channels], set data.layout"
     if anatomy.looks_like_body() is False and (are_names(names) or over_time < 0.7 * over_joints):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 import numpy as np
 
 from fastfusion.data.cleaning.actors import Body, find_bodies
+from fastfusion.data.cleaning.check_axes import check_joint_after_joint, check_not_sensors
 from fastfusion.data.cleaning.check_channels import check_channels
 from fastfusion.data.cleaning.find_layout import check_layout, choose_layout
 from fastfusion.data.cleaning.skeleton import in_order_of
@@ -98,6 +99,8 @@ def _skeleton_format(
             f"{origin}: the arrays could be [3 axes, T, V, 2 persons] or [3 persons, T, V, 2 axes]. "
             "Save the first kind as [P,T,V,C]; for the second, set data.channels to xy"
         )
+    if plain_arrays and not (layout or options.channels):
+        check_not_sensors(origin, sample)
     named = [recording.channels for recording in sample if recording.channels]
     found = statistics.mode(named) if named else {2: "xy", 4: "xyzc"}.get(width)
     channels = options.channels or found
@@ -130,6 +133,7 @@ def _layout_and_actors(
     """What the user states, else what the files' names say, else what the coordinates show."""
     layout = stated or statistics.mode([recording.layout for recording in sample if recording.layout] or [None])
     if layout is None:
+        check_joint_after_joint(origin, [recording.values[0] for recording in sample if not recording.channels])
         names = statistics.mode(recording.joint_names for recording in sample)
         actors = _actors([recording for recording in sample if recording.joint_names == names], channels, threshold)
         nobody = np.zeros((1, sample[0].values.shape[2], 2))

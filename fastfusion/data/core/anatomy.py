@@ -11,7 +11,7 @@ import numpy as np
 from fastfusion.layouts import BUILT_IN, BY_JOINT_COUNT, Layout
 
 _FRAMES_OF_A_CLIP = 16
-_FEWEST_FRAMES, _FEWEST_JOINTS = 12, 10  # with fewer, chance can look like anything
+_FEWEST_FRAMES, FEWEST_JOINTS = 12, 10  # with fewer, chance can look like anything
 _FITS_WELL, _FITS, _CONTRADICTS = 0.27, 0.42, 0.8  # misfits
 _RIGID = 0.8  # how much short lines change their length, against all lines
 _LIMBER, _LOOSE = 0.25, 0.18  # by what share the distances between joints change: at most in a body, at least in others
@@ -60,11 +60,16 @@ class Anatomy:
     def _of_all_pairs(self, values: np.ndarray) -> float:
         return float(_mean(values[np.triu_indices(self.joints, 1)], 0))
 
+    @property
+    def slack(self) -> float:
+        """By how much the shortest lines change their length. NaN if there is too little to tell."""
+        return float(_mean(self.sways[self._links], 0)) if self._frames >= _FEWEST_FRAMES else np.nan
+
     def looks_like_body(self) -> bool | None:
         """True if nearby joints move together and keep their distance, while others do not keep theirs. False if
         they move independently and widely, as sensor channels and noise do. None if there is too little to tell.
         """
-        if self._frames < _FEWEST_FRAMES or len(self._links[0]) < _FEWEST_JOINTS - 1:
+        if self._frames < _FEWEST_FRAMES or len(self._links[0]) < FEWEST_JOINTS - 1:
             return None
         with np.errstate(all="ignore"):
             slip = _mean(self._slips[self._links], 0) / _mean(self._motions[self._links], 0)
@@ -84,7 +89,7 @@ class Anatomy:
         joints, and the share by which they differ from their mirror images.
         """
         (joints, parents), twins = self._bones(layout.parents), np.array(layout.mirror_order)
-        if len(joints) < _FEWEST_JOINTS - 1:
+        if len(joints) < FEWEST_JOINTS - 1:
             return np.nan
         bones, shortest = self.distances[joints, parents], self.distances[self._links].mean()
         with np.errstate(all="ignore"):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fastfusion.data.core.anatomy import FEWEST_JOINTS
 from fastfusion.data.core.limits import check_shape
 from fastfusion.data.core.recording import Recording, as_float32
 from fastfusion.data.formats.names import column_range
@@ -33,7 +34,12 @@ class Signal:
 
     @classmethod
     def of_array(cls, origin: str, values: np.ndarray, sensor_columns: Sequence[str]) -> "Signal":
-        """With the columns that are chosen by number, unless it has no more than that many."""
+        """With the columns that are chosen by number, unless it has no more than that many.
+
+        The sensors of [samples, sensors, axes] are set side by side, if they are too few to be a body's joints.
+        """
+        if values.ndim == 3 and max(values.shape[1:]) < min(FEWEST_JOINTS, len(values)):
+            values = values.reshape(len(values), -1)
         whole, spans = cls(origin, values), list(map(column_range, sensor_columns))
         chosen = list(dict.fromkeys(column for span in spans for column in span or ()))
         if not (spans and all(spans)) or values.shape[1] <= len(chosen):

@@ -110,10 +110,10 @@ def test_a_hand_that_is_measured_from_its_wrist_keeps_it():
 @pytest.mark.parametrize("joints", [FIFTEEN, [7, 11]], ids=["fifteen", "two"])
 def test_any_joints_train_predict_and_fine_tune(tmp_path, joints):
     first, second = folders(tmp_path / "first", joints), folders(tmp_path / "second", joints, range(10, 16))
-    options = ("epochs=1", "model.mag=true", "model.keep_parts=true", "input.part_dropout=0.5")
+    options = ("epochs=1", "data.channels=xyz", "model.mag=true", "model.keep_parts=true", "input.part_dropout=0.5")
     train(tmp_path / "run", first, *options)
     train(tmp_path / "tuned", second, *options, f"init_from={tmp_path / 'run'}")
-    found = data.load(first).format.layout
+    found = data.load(first, channels="xyz").format.layout
     assert Run.open(tmp_path / "run").task.format.layout == Run.open(tmp_path / "tuned").task.format.layout == found
     assert len(joints) == 2 or data.load(second).format.layout != found
     assert training.Predictor(tmp_path / "run").predict(first / "a" / "0.npy").label in ("a", "b")

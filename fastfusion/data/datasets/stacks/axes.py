@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fastfusion.data.core.anatomy import FEWEST_JOINTS
 from fastfusion.data.core.recording import RawClip
 from fastfusion.data.formats import arrays, npy
 from fastfusion.data.formats.format import Hints
@@ -16,7 +17,7 @@ from fastfusion.errors import InputError
 from fastfusion.layouts import BY_JOINT_COUNT
 
 _SAMPLE = 32
-_USUAL_ORDER = ("persons", "frames", "samples", "joints", "channels", "joints × channels")
+_USUAL_ORDER = ("persons", "frames", "samples", "sensors", "joints", "channels", "joints × channels")
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def settle_axes(rows: npy.Rows, hints: Hints, modalities: Collection[str] | None
             modality = asked.pop() if len(asked) == 1 else _modality(sample, hints)
             stored = ("samples", "channels") if modality == "inertial" else ("frames", "joints × channels")
             stored = stored[::-1] if channels_first else stored
+        case (_, sensors, axes) if asked == {"inertial"} and max(sensors, axes) < FEWEST_JOINTS:
+            stored = ("samples", "sensors", "channels")
         case (_, _, 2 | 3 | 4):
             stored = ("frames", "joints", "channels")
         case (2 | 3 | 4, _, _):
