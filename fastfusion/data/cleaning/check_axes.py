@@ -37,7 +37,8 @@ def check_joint_after_joint(origin: object, clips: list[np.ndarray]) -> None:
         if not (wider := _spread(glimpses) / _spread(_regrouped(glimpses))) > 1:
             return
         slack, other = (Anatomy(clip[..., :3] for clip in some).slack for some in (clips, map(_regrouped, clips)))
-    if wider * (slack / other if min(slack, other) > 1e-4 else 1) > _CLEARLY_TIGHTER:
+    # A few frames, or points that never move against each other, say too little.
+    if other > 1e-4 and wider * slack / other > _CLEARLY_TIGHTER:
         raise _axis_after_axis(origin)
 
 
