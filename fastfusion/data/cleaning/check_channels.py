@@ -16,7 +16,8 @@ _MOST_CHANGES = 4  # of a label within a clip; a slow sensor whose samples are r
 def check_channels(origin: object, sample: list[Recording]) -> None:
     """`sample` holds clips of the same channels."""
     clips = [recording.values[0, :, 0] for recording in sample]
-    if clips and not sample[0].sensors and all(len(clip) > 1 and time_is_last(clip[None]) for clip in clips):
+    could_be_samples = clips and not sample[0].sensors and clips[0].shape[1] >= ENOUGH_ROWS
+    if could_be_samples and all(len(clip) > 1 and time_is_last(clip[None]) for clip in clips):
         samples, width = clips[0].shape
         raise InputError(
             f"{origin}: sensor data of [{samples}, {width}] looks like [channels, samples]; transpose it. "
