@@ -1,6 +1,7 @@
 """One recording and one person stay on one side, or the user is asked."""
 
 import itertools
+import uuid
 
 import numpy as np
 import pytest
@@ -70,6 +71,7 @@ def test_a_manifest_that_lists_each_sensor_in_a_row_keeps_them_together(tmp_path
         ("take{s}{t}", "take{s}{t}_flipped", "take{s}{t} (1)"),
         ("take{s}{t}_cam1", "take{s}{t}_cam2"),
         ("take{s}{t}_part1", "take{s}{t}_part2"),
+        ("take{s}{t}.s1", "take{s}{t}.s2"),
     ],
 )
 def test_the_files_of_a_take_stay_together(tmp_path, patterns):
@@ -96,7 +98,9 @@ def test_windows_that_overlap_stay_together_whatever_their_names(tmp_path):
     assert not on_both_sides(data.load(tmp_path), takes.get)
 
 
-@pytest.mark.parametrize("pattern", ["P0{s}_trial{t}", "a01s0{s}e0{t}", "{c}_User{s}_{t}", "sub-0{s}_run-{t}"])
+@pytest.mark.parametrize(
+    "pattern", ["P0{s}_trial{t}", "P_0{s}_{t}", "a01s0{s}e0{t}", "{c}_User{s}_{t}", "sub-0{s}_run-{t}", "sub{s}_s{t}"]
+)
 def test_numbered_people_are_subjects(tmp_path, pattern):
     files = sorted(folder_of(tmp_path / "clips", pattern).glob("*/*"))
     manifest = write(tmp_path / "list.csv", csv_text([[file.parent.name, file] for file in files], ["label", "path"]))
@@ -161,3 +165,28 @@ def test_numbers_in_labelled_rows_stay_as_they_are_written(tmp_path):
     rows = [[subject, label, *next(values)] for subject in ("01", "02") for label in ("001", "002") for _ in range(30)]
     dataset = data.load(write(tmp_path / "all.csv", csv_text(rows, ["user", "activity", "acc_x", "acc_y", "acc_z"])))
     assert dataset.classes == ("001", "002") and dataset.subjects.tolist() == ["01", "01", "02", "02"]
+
+
+@pytest.mark.parametrize(
+    "pattern", ["0{s}_trial{t}", "dancer{s}_take{t}", "{c}_{s}_{t}", "a1_{s}_e{t}", "S0{s}_P{t}", "S{t}_P0{s}"]
+)
+def test_numbers_that_may_be_people_are_asked_about(tmp_path, pattern):
+    with pytest.raises(InputError, match=r"may be (people|a person).*data.split_by"):
+        data.load(folder_of(tmp_path, pattern))
+    assert sorted(data.load(tmp_path, split_by="subject").subjects) == sorted("12345" * 4)
+    assert "stratified" in data.load(tmp_path, split_by="clip").split_rule
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        lambda n: uuid.uuid5(uuid.NAMESPACE_OID, str(n)),
+        lambda n: uuid.uuid5(uuid.NAMESPACE_OID, str(n)).hex,
+        lambda n: f"0{n % 3 + 1}-05-2024 10.{n // 3}",
+    ],
+    ids=["uuid", "hash", "date"],
+)
+def test_hashes_and_dates_are_not_people(tmp_path, name):
+    for number in range(160):
+        write(tmp_path / CLASSES[number % 2] / f"{name(number)}.npy", person(number))
+    assert "stratified 20%" in data.load(tmp_path).split_rule

@@ -13,6 +13,10 @@ SENSOR_NAMES = ("acc", "gyro", "mag")
 AXES = ("x", "y", "z", "w")
 _INITIALS = {"a": "acc", "[gw]": "gyro", "m": "mag"}
 SENSOR_WORD = re.compile("|".join(SENSORS), re.IGNORECASE)
+# A hash or a UUID, whose letters may spell "acc" or "ada" by chance.
+HASH = re.compile(
+    r"(?<![a-z0-9])(?=[0-9a-f-]*[a-f][0-9-]+[a-f])[0-9a-f]{8,}(?:-[0-9a-f]{4,})*(?![a-z0-9])", re.IGNORECASE
+)
 PERSON_WORDS = "subject|subj|participant|performer|person|user|volunteer|actor|patient"
 MODALITY_WORDS = {
     "skeleton": re.compile(r"skeletons?|poses?|keypoints|landmarks|joints", re.IGNORECASE),
@@ -37,7 +41,7 @@ _VARIETY = re.compile(r"\b(?:(?:user|linear|total) )?(?:acc|gyro|mag)\b(?: uncal
 
 def words(name: str) -> list[str]:
     """A column's or file's name as lower-case words and numbers: "leftWrist_X (px)" gives left, wrist, x."""
-    name = re.sub(r"\(.*?\)|\[[^0-9].*?\]", " ", name[:200])
+    name = re.sub(r"\(.*?\)|\[[^0-9].*?\]", " ", HASH.sub(" ", name[:200]))
     return re.findall(r"[^\W\d_]+|[0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower())
 
 
