@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 from scipy.special import softmax
 
 from fastfusion import data
+from fastfusion.data.loading import notes as wording
 from fastfusion.errors import InputError
 from fastfusion.inference.classifier import Ensemble, first_reasons, without_label
 from fastfusion.runs.folder import open_runs
@@ -83,22 +85,28 @@ class Predictor:
 
         A sliding window gives `window_rate`, the frame rate of a run that knows none. Its clips may have any length.
         """
-        self.notes = []
+        self.notes, counts = [], [Counter[str]() for _ in self.tasks]
         chunks = (clips[start : start + CHUNK] for start in range(0, len(clips), CHUNK))
-        return [prediction for chunk in chunks for prediction in self._judge(chunk, window_rate)]
+        predictions = [prediction for chunk in chunks for prediction in self._judge(chunk, window_rate, counts)]
+        self.notes = list(dict.fromkeys([*(note for own in counts for note in wording.anomalies(own)), *self.notes]))
+        return predictions
 
-    def _judge(self, clips: list[dict[str, Any]], window_rate: float | None) -> list[Prediction]:
+    def _judge(
+        self, clips: list[dict[str, Any]], window_rate: float | None, counts: list[Counter[str]]
+    ) -> list[Prediction]:
+        """Adds each member's repairs to its `counts`, and any other notes to `notes`."""
         try:
             cleaned = self._read(clips, window_rate)
         except data.NoBodyError:
             if len(clips) == 1:
                 return [Prediction(None, dict.fromkeys(self.classes, 1 / len(self.classes)), NOBODY)]
             half = len(clips) // 2
-            return self._judge(clips[:half], window_rate) + self._judge(clips[half:], window_rate)
+            return self._judge(clips[:half], window_rate, counts) + self._judge(clips[half:], window_rate, counts)
         every, logits, reasons = np.arange(len(clips)), [], []
-        for member, own in zip(self.ensemble.members, cleaned, strict=True):
+        for member, own, repairs in zip(self.ensemble.members, cleaned, counts, strict=True):
             mended, doubts = member.task.profile.screen(own, every, any_length=window_rate is not None)
-            self.notes = list(dict.fromkeys([*self.notes, *mended.notes]))
+            repairs.update(own.anomalies)
+            self.notes += [note for note in mended.notes if note not in wording.anomalies(own.anomalies)]
             logits.append(member.logits(member.feed(mended), every))
             reasons.append(doubts)
         rows = softmax(self.ensemble.combine(logits).astype(np.float64), axis=1)

@@ -28,6 +28,9 @@ SKELETON_DAMAGE = {
     "one pose": (lambda clip: clip[:1].repeat(len(clip), 0), "moves far less"),
     "many clips as one": (lambda clip: np.tile(clip, (10, 1, 1)), "longer .* sliding window"),
     "zeros": (lambda clip: 0 * clip, "no body"),
+    "no depth": (lambda clip: clip * [1, 1, 0], "flat"),
+    "an arm unseen": (lambda clip: clip * ~np.isin(range(20), KINECT20.parts[2])[:, None], "never seen"),
+    "mostly nobody": (lambda clip: np.concatenate([0 * clip, clip[::2]]), "a gap"),
 }
 SENSOR_DAMAGE = {
     "m/s²": (lambda clip: clip * ([9.81] * 3 + [1] * 3), r"sensor 1 of 2 reads [\d.]+ times more .* unit"),
@@ -159,3 +162,10 @@ def test_utd_mhads_new_subjects_pass_and_their_damaged_clips_do_not(real_data):
         if name != "zeros":
             damaged = data.read_clips([damage(dataset.skeleton[index][0]) for index in test[::8]], dataset.format)
             assert np.mean([not reason for reason in profile.screen(damaged, np.arange(len(damaged)))[1]]) <= 0.1, name
+
+
+def test_the_notes_count_the_repairs_of_the_whole_call(predictor, poses):
+    holed = poses[0].copy()
+    holed[5, 7] = np.nan
+    predictor.predict_many([holed, holed, 0 * holed, holed])  # the empty clip divides the others
+    assert predictor.notes == ["3 missing joint positions were interpolated."]

@@ -41,11 +41,15 @@ def of_skeleton(clip: np.ndarray, form: ClipFormat) -> dict[str, np.ndarray]:
     parts = [usual_pose[list(joints)].mean(0) for joints in layout.parts]
     measures = {
         "length": np.log([clip.shape[1]]),
+        "unseen": np.array([max((usual_bones[list(joints)] == 0).mean() for joints in layout.parts)]),
+        "filled": _filled_share(clip[0, seen[0] : seen[-1] + 1, :, : form.axes]),
         "jitter": np.log([np.median(np.abs(bones[0] - bones[1]).mean(1)) + 0.005]),
         # A joint that was never seen lies on its parent.
         "bones": np.where(usual_bones > 0, np.log(usual_bones + 0.1), np.nan),
         "motion": np.log([np.sqrt(poses[0].var(0).sum(-1).mean()) / size + 0.002]),
     }
+    if form.axes == 3:
+        measures["thickness"] = np.log([np.sqrt(np.square(centred).mean((0, 1, 2)).min()) / size + 0.002])
     if layout.has_legs:
         trunk, left_arm, right_arm, left_leg, right_leg = parts
         measures["upright"] = _direction(2 * trunk - left_leg - right_leg)
@@ -72,6 +76,15 @@ def of_sensors(clip: np.ndarray, form: ClipFormat) -> dict[str, np.ndarray]:
         "activity": np.concatenate([swing, change]),
         "rest": samples.mean(0) / scale,
     }
+
+
+def _filled_share(frames: np.ndarray) -> np.ndarray:
+    """The share of moments that lie exactly between those around them, as in a gap that was interpolated or held."""
+    moments = np.unique(np.linspace(0, len(frames) - 1, 2 * _GLIMPSES).astype(int))
+    values = frames[moments].reshape(len(moments), -1).astype(np.float64)
+    bends = np.diff(np.diff(values, axis=0) / np.diff(moments)[:, None], axis=0)
+    straight = (np.abs(bends) <= 1e-6 * np.abs(values).max(0) / np.diff(moments).max(initial=1)).all(1)
+    return np.array([straight.sum() / max(len(straight), 1)])
 
 
 def _length(vectors: np.ndarray) -> np.ndarray:
@@ -111,13 +124,16 @@ def _odd_activity(offsets: np.ndarray) -> str:
 # Of several complaints the first is given, so a cause comes before what it also upsets.
 MEASURES = {
     "length": Measure(0.3, _odd_length),
+    "unseen": Measure(0.17, lambda _: "most joints of a limb or another part of the body are never seen", side=1),
     "jitter": Measure(0.3, lambda _: "the joints jitter far more than in training; is it noise?", side=1),
+    "thickness": Measure(0.5, lambda _: "the body is flat, unlike in training; is an axis missing?", side=-1),
     "bones": Measure(0.25, lambda _: "the body's proportions are unlike training's; are the joints in another order?"),
     "upright": Measure(0.2, lambda _: "the body does not stand as in training; does another axis point up?"),
     "sides": Measure(0.3, lambda _: "the body faces another way than in training; are left and right swapped?"),
     "depths": Measure(0.02, lambda _: "the body's front is at its back; is an axis reversed?", signed=True),
     "posture": Measure(0.3, lambda _: "the joints lie in other directions than in training; are the axes the same?"),
     "motion": Measure(0.3, lambda _: "the body moves far less than in the training clips", side=-1),
+    "filled": Measure(0.14, lambda _: "most of the clip is a gap, or repeats one frame", side=1),
     "size": Measure(0.1, lambda offsets: f"the body is {_times(offsets[0], 'larger', 'smaller')} than in training"),
     "strength": Measure(0.2, _odd_strength),
     "roughness": Measure(0.2, lambda _: "the sensor values are far rougher than in training; is it noise?", side=1),
