@@ -47,7 +47,10 @@ class Run(Trained):
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{folder / MODEL}: does not describe a {recipe.task} model ({error!r})") from error
         check_settings(folder, task, details)
-        if ruined := [name for name, tensor in weights.items() if not tensor.isfinite().all()]:
+        # Minus infinity is how a model's buffer masks attention.
+        if ruined := [
+            name for name, tensor in weights.items() if not (tensor.isfinite() | (tensor == -torch.inf)).all()
+        ]:
             raise InputError(f"{folder / MODEL}: damaged ('{ruined[0]}' holds values that are not finite)")
         return Run(folder, task, weights)
 

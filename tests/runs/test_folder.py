@@ -117,3 +117,8 @@ def test_damage_to_a_model_without_a_checksum_never_gives_a_label(folder, clips,
     rewrite(folder, ruined, format_version="1", checksums=None)
     with pytest.raises(InputError, match=message):
         training.Predictor(folder).predict(skeleton_files(clips)[0])
+
+
+def test_a_buffer_may_mask_with_minus_infinity(folder):
+    rewrite(folder, weights(folder) | {"mask": torch.tensor([0, -torch.inf])}, format_version="1", checksums=None)
+    assert training.Run.open(folder).weights["mask"][1] == -torch.inf
