@@ -29,6 +29,7 @@ _WINDOW, _BODY_WINDOW, _JOINTS_OF_A_BODY = 16, 4, 8  # a frame of a whole body s
 _SHARE_OF_JITTER, _SHARE_OF_PACE = 0.02, 0.002  # these make up a mark's radius
 _SHARE_WHEN_UNROUNDED = 0.2  # of the radius
 _FRAMES_PER_LANDMARK, _LANDMARKS_PER_CLIP = 32, 3
+_SKETCH_RADIUS = 0.2  # a sketch has the length 1
 
 
 def marks_of(stores: Sequence[ClipStore | None], clip: int) -> Iterator[np.ndarray]:
@@ -41,7 +42,7 @@ def _changing_frames(stores: Sequence[ClipStore | None], clip: int) -> Iterator[
     for store, is_body in zip(stores, (True, False), strict=True):
         if store is None or not store.frames[clip]:
             continue
-        frames = _poses(store[clip][0]) if is_body else store[clip][0, :, 0].astype(np.float64)
+        frames = _rows(store, clip, is_body)
         frames = frames[np.diff(frames, axis=0, prepend=np.nan).any(1)]  # a repeated frame says nothing new
         window = _BODY_WINDOW if store.joints >= _JOINTS_OF_A_BODY else _WINDOW
         if len(frames) >= window:
@@ -86,6 +87,26 @@ def outline_of(recording: Recording | Video) -> np.ndarray:
     return _marks(0, (frames[0] @ over_channels * over_time).sum(1), _change(frames, 1)[0], _change(frames, 2)[0])
 
 
+def sketches_of(stores: Sequence[ClipStore | None], clips: Iterable[int]) -> np.ndarray:
+    """A mark of each whole clip's slowest changes, which outlast smoothing, resampling and a change of units.
+
+    Another take may come as near, so a sketch proves nothing alone.
+    """
+    sketches = []
+    for clip in clips:
+        held = [(store, store is stores[0]) for store in stores if store is not None and store.frames[clip] > 1]
+        for store, is_body in held[:1]:
+            frames = _rows(store, clip, is_body)
+            waves = np.cos(np.pi * np.outer(1 + np.arange(_SIZE) % 3, (np.arange(len(frames)) + 0.5) / len(frames)))
+            slow = waves @ frames
+            if not is_body:  # each sensor has a unit of its own
+                sensors = slow.reshape(_SIZE, -1, 1 if slow.shape[1] % 3 else 3)
+                sensors /= np.maximum(np.linalg.norm(sensors, axis=(0, 2), keepdims=True), 1e-30)
+            point = (slow * _basis(_WINDOW, frames.shape[1])[1].T).sum(1)
+            sketches.append((clip, _SKETCH_RADIUS, point / max(float(np.linalg.norm(point)), 1e-30)))
+    return np.array(sketches, MARK)
+
+
 class Finder:
     """Looks marks up among known ones."""
 
@@ -121,6 +142,10 @@ def overlaps(stores: Sequence[ClipStore | None], clips: np.ndarray) -> set[tuple
         return {(first, second) for first, second in found if first != second}
 
     return pairs(clips) if pairs(clips[: int(4 * np.sqrt(len(clips)))]) else set()
+
+
+def _rows(store: ClipStore, clip: int, is_body: bool) -> np.ndarray:
+    return _poses(store[clip][0]) if is_body else store[clip][0, :, 0].astype(np.float64)
 
 
 def _poses(joints: np.ndarray) -> np.ndarray:

@@ -32,7 +32,8 @@ def seen_clips(records: Sequence[SplitRecord], dataset: Dataset, path: str | Non
     frames, recording, subject = np.zeros((3, len(dataset)), bool)
     sources = np.array([source_of(name) for name in dataset.names])
     for record in records:
-        learned, tested = _traces(record, dataset, sources, same_place=bool(path) and path == record.content["path"])
+        related = (bool(path) and path == record.content["path"]) or _resembles(record, dataset)
+        learned, tested = _traces(record, dataset, sources, related=related)
         frames |= learned.frames
         divided = train if train.size else tested.frames | tested.recording
         # A test clip that copies a training clip says nothing about the rest of its recording or its subject.
@@ -50,8 +51,21 @@ def _spread(groups: np.ndarray, known: np.ndarray, divided: np.ndarray) -> np.nd
     return _among(groups.tolist(), chosen)
 
 
-def _traces(record: SplitRecord, dataset: Dataset, sources: np.ndarray, *, same_place: bool) -> list[Seen]:
-    """What each clip itself shares with the clips that the run learned from, and with those that it tested on."""
+def _resembles(record: SplitRecord, dataset: Dataset) -> bool:
+    """Whether most clips that have a recorded name look more like their namesake than like any other recorded clip."""
+    named = np.flatnonzero(_among(dataset.names, set(record.names.values())))
+    if not len(record.sketches) or not len(sketches := landmarks.sketches_of(dataset.stores, named.tolist())):
+        return False
+    nearest = landmarks.Finder(record.sketches).clips_with(sketches)
+    pairs = zip(sketches["clip"].tolist(), nearest.tolist(), strict=True)
+    return 2 * sum(dataset.names[ours] == record.names.get(theirs) for ours, theirs in pairs) > len(sketches)
+
+
+def _traces(record: SplitRecord, dataset: Dataset, sources: np.ndarray, *, related: bool) -> list[Seen]:
+    """What each clip itself shares with the clips that the run learned from, and with those that it tested on.
+
+    `related` says whether names count if no clip is recognised by its contents.
+    """
     sides = [np.concatenate([record.clips["train"], record.clips["val"]]), record.clips["test"]]
     by_frames = _same_frames(record, sides, dataset)
     by_outline = np.array([_same_outline(record, side, dataset) for side in sides])
@@ -59,7 +73,7 @@ def _traces(record: SplitRecord, dataset: Dataset, sources: np.ndarray, *, same_
 
     def agree(ours: Sequence[str], theirs: Mapping[int, str]) -> bool:
         votes = [name == theirs.get(clip) for name, clip in zip(ours, originals.tolist(), strict=True) if clip >= 0]
-        return 2 * sum(votes) > len(votes) if votes else same_place
+        return 2 * sum(votes) > len(votes) if votes else related
 
     their_sources = {clip: source_of(name) for clip, name in record.names.items()}
     their_subjects = {clip: plain_number(subject) for clip, subject in record.subjects.items()}

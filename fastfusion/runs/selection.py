@@ -205,4 +205,12 @@ def _unseen_test_clips(recipe: Recipe, dataset: Dataset, record: SplitRecord) ->
     for known, of in zip(seen, ("that", "from recordings that", "of subjects whom"), strict=True):
         if count := known[clips].sum():
             notes.append(f"Left out {count:,} clips {of} the run trained or validated on.")
-    return clips[~np.any(seen, 0)[clips]], notes
+    clips = clips[~np.any(seen, 0)[clips]]
+    known_names = {plain_number(record.subjects[clip]) for clip in record.clips["train"].tolist() if record.subjects}
+    people = [] if dataset.subjects is None else dataset.subjects[clips].tolist()
+    if namesakes := [name for name in people if name and plain_number(name) in known_names]:
+        notes.append(
+            f"The subjects of {len(namesakes):,} scored clips, such as {namesakes[0]}, have the names of subjects whom "
+            "the run trained on. If they are the same people, the score is not one for new people."
+        )
+    return clips, notes

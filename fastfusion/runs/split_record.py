@@ -24,7 +24,7 @@ class SplitRecord:
         content: the file's, with "path" for where the data lay.
         clips: those of each split.
         digests: each clip's content hashes.
-        subjects, landmarks, outlines: empty in format 1, which did not record them.
+        subjects, landmarks, outlines, sketches: empty in format 1, which did not record them.
         inherited: in format 1, all that is known of earlier runs: the hashes of the clips that they learned from.
         earlier: the records of the runs that lent this one its first weights, directly or not.
     """
@@ -38,6 +38,7 @@ class SplitRecord:
     subjects: dict[int, str]
     landmarks: np.ndarray
     outlines: np.ndarray
+    sketches: np.ndarray
     inherited: list[int]
     earlier: list["SplitRecord"]
 
@@ -60,6 +61,7 @@ class SplitRecord:
             dict(enumerate(map(str, content.get("subjects", ())))),
             _parse_marks(content.get("landmarks", "")),
             _parse_marks(content.get("outlines", "")),
+            _parse_marks(content.get("sketches", "")),
             _parse_digests(content.get("inherited", ())),
             list(map(SplitRecord._parse, content.get("earlier", ()))),
         )
@@ -84,14 +86,17 @@ def write_split(path: Path, dataset: Dataset, earlier: Sequence[SplitRecord]) ->
     """A clip is a row [index, name, hash of each modality]."""
     hashes = [[f"{digest:016x}" for digest in own if digest] for own in dataset.hashes.tolist()]
     splits = {split: dataset.splits[split].tolist() for split in SPLITS}
-    marks = landmarks.landmarks_of(dataset.stores, range(len(dataset)))
+    marks = {
+        "landmarks": landmarks.landmarks_of(dataset.stores, range(len(dataset))),
+        "outlines": dataset.outlines,
+        "sketches": landmarks.sketches_of(dataset.stores, range(len(dataset))),
+    }
     content = {
         "fingerprint": _fingerprint(dataset, dataset.classes),
         "rule": dataset.split_rule,
         "splits": {split: [[clip, dataset.names[clip], *hashes[clip]] for clip in splits[split]] for split in SPLITS},
         "subjects": [] if dataset.subjects is None else dataset.subjects.tolist(),
-        "landmarks": base64.b64encode(marks.tobytes()).decode(),
-        "outlines": base64.b64encode(dataset.outlines.tobytes()).decode(),
+        **{kind: base64.b64encode(own.tobytes()).decode() for kind, own in marks.items()},
         "earlier": [record.content | {"earlier": []} for record in earlier],
     }
     files.write_json(path, content, indent=None)

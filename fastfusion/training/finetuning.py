@@ -6,7 +6,7 @@ from torch import nn
 from fastfusion.data import ClipFormat, Recording
 from fastfusion.data.cleaning.inertial import channel_list, fit_inertial
 from fastfusion.errors import InputError
-from fastfusion.runs.folder import Run
+from fastfusion.runs.folder import SPLIT, Run
 from fastfusion.runs.selection import places_in
 from fastfusion.settings import first_difference
 from fastfusion.tasks.base import Task, first_misfit
@@ -45,4 +45,7 @@ def start_from(source: Run, task: Task, model: nn.Module) -> str:
             f"{source.folder}: its model differs from this recipe's, first at '{name}'; copy its [model] keys"
         )
     model.load_state_dict(weights)
-    return f"Starting from {source.folder}, which knows {len(rows)} of these {len(task.classes)} classes."
+    said = f"Starting from {source.folder}, which knows {len(rows)} of these {len(task.classes)} classes."
+    if not (source.folder / SPLIT).exists():
+        said += f" It has no {SPLIT}, so any clips that it learned from stay in the scores."
+    return said

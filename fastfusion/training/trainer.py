@@ -151,7 +151,9 @@ def _notes(learner: Learner, dataset: Dataset) -> list[str]:
 
 def _begin(folder: Path, recipe: Recipe, dataset: Dataset, earlier: list[SplitRecord], resume: bool) -> None:
     check_vacant(folder, SPLIT, resume=resume)  # again, now that the folder is ours
-    write_split(folder / SPLIT, dataset, earlier)  # first, because it marks the folder as a run's
+    # A checkpoint's record stays, since one of format 1 is all that says that the split follows older rules.
+    if not (folder / CHECKPOINT).exists():
+        write_split(folder / SPLIT, dataset, earlier)  # first, because it marks the folder as a run's
     files.write_atomically(folder / RECIPE, settings.to_toml(recipe))
 
 

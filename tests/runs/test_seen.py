@@ -2,17 +2,19 @@
 
 import itertools
 import json
+import shutil
 
 import numpy as np
 import pytest
+from scipy.ndimage import uniform_filter1d
 
-from fastfusion import training
+from fastfusion import data, training
 from fastfusion.errors import InputError
 from fastfusion.runs.seen import seen_clips
 from fastfusion.runs.selection import split_data, with_data_path
 from fastfusion.runs.split_record import SplitRecord, write_split
 from tests.data.files import column_names, csv_text, person, write
-from tests.tiny_runs import tiny, train, train_ucfformer
+from tests.tiny_runs import interrupt, tiny, train, train_ucfformer
 
 HEADER = ["label", "skeleton", "inertial", "start_frame", "end_frame", "subject"]
 SPANS = ((0, 40), (50, 90))
@@ -71,6 +73,7 @@ def test_evaluate_scores_no_training_clip(run, tmp_path, change, header):
 def test_unrelated_data_with_the_same_names_is_scored_whole(run, tmp_path):
     selection = training.evaluate(run, sessions(tmp_path, seed=1)).selection
     assert len(selection.clips) == 16 and not any("Left out" in note for note in selection.notes)
+    assert any(note.startswith("The subjects of 12 scored clips") for note in selection.notes)
 
 
 def test_a_runs_test_subjects_are_chosen_only_in_data_that_it_knows(tmp_path):
@@ -203,3 +206,44 @@ def test_a_timed_file_is_known_although_trimming_moves_its_samples(tmp_path):
     trimmed, unrelated = recordings(tmp_path / "b", 5, 0), recordings(tmp_path / "c", 5, 1)
     assert np.flatnonzero(np.any(seen_clips([record], trimmed, None, none), 0)).tolist() == [*original.splits["train"]]
     assert not np.any(seen_clips([record], unrelated, None, none))
+
+
+@pytest.mark.parametrize("modality", ["skeleton", "inertial"])
+def test_a_processed_copy_elsewhere_is_known_and_new_takes_of_the_same_names_are_not(tmp_path, modality):
+    def copy(name, change, seed=0):
+        source = data.synthetic(subjects=3, trials=2, seed=seed)
+        for clip, values in enumerate(getattr(source, modality)):
+            values = values[0] if modality == "skeleton" else values[0, :, 0]
+            write(tmp_path / name / f"c{source.labels[clip]}" / f"{clip}_{modality}.npy", change(values))
+        return split_data(with_data_path(training.load_recipe("ucfformer"), tmp_path / name), [])
+
+    def seen(dataset):
+        return np.flatnonzero(np.any(seen_clips([record], dataset, None, np.empty(0, int)), 0)).tolist()
+
+    original = copy("original", lambda clip: clip)
+    write_split(tmp_path / "split.json", original, [])
+    record = SplitRecord.read(tmp_path / "split.json")
+    assert seen(copy("smoothed", lambda clip: uniform_filter1d(clip, 5, 0))) == original.splits["train"].tolist()
+    assert seen(copy("halved", lambda clip: 9.81 * clip[::2])) == original.splits["train"].tolist()
+    assert not seen(copy("new", lambda clip: clip, seed=1))
+
+
+def test_a_run_of_format_1_keeps_its_split_however_often_it_resumes(tmp_path, monkeypatch):
+    """That format split these by clip, and its recipe does not say so."""
+    for seed, (label, subject, trial) in enumerate(itertools.product("ab", range(5), (1, 2))):
+        write(tmp_path / "data" / label / f"P{subject}_trial{trial}.npy", person(seed, 12))
+    path, run = tmp_path / "data", tmp_path / "run"
+    interrupt(monkeypatch, run, path, 1)
+    content = json.loads((run / "split.json").read_text())
+    rows = sorted(content["splits"]["train"] + content["splits"]["test"])
+    splits = {"train": [row for row in rows if row[0] % 5], "val": [], "test": rows[::5]}
+    write(run / "split.json", json.dumps({"fingerprint": content["fingerprint"], "rule": "", "splits": splits}))
+    interrupt(monkeypatch, run, path, 3)
+    train(run, path, resume=True)
+    assert training.evaluate(run).selection.clips.tolist() == [0, 5, 10, 15]
+
+
+def test_fine_tuning_says_when_it_cannot_tell_what_was_seen(run, tmp_path, capsys):
+    deployed = shutil.copytree(run, tmp_path / "deployed", ignore=shutil.ignore_patterns("split.json"))
+    training.train(tiny("epochs=1", f"init_from={deployed}"), run.parent / "data", tmp_path / "run")
+    assert "has no split.json" in " ".join("".join(capsys.readouterr()).split())
