@@ -66,8 +66,8 @@ def provenance_of(entries: list[Entry], split_by: SplitBy | None, *, is_benchmar
         subjects = [entry.possible_subject for entry in entries]
         reason = f"the tables' {found[0]} and {found[1]} may be people (data.subject_column can name their column)"
     elif subjects := _counted_people(entries, recordings):
-        example = next(clip for clip, subject in enumerate(subjects) if subject)
-        reason = f"numbers such as the {subjects[example]} of {names[example]} may be people"
+        first = next(clip for clip, subject in enumerate(subjects) if subject)
+        reason = f"numbers such as the {subjects[first]} of {names[first]} may be people"
     else:
         return Provenance(None, recordings)
     if split_by != "subject":
