@@ -26,6 +26,8 @@ _LAUNCHER = re.compile(r"([a-z_.]+):(\w+)")  # as operators name theirs, under f
 
 @cache
 def _file(module: str) -> Path | None:
+    if module.partition(".")[0] not in ("fastfusion", "tests"):  # once installed, other packages lie beside ours
+        return None
     stem = ROOT.joinpath(*module.split("."))
     return next((path for path in (stem / "__init__.py", stem.with_suffix(".py")) if path.is_file()), None)
 

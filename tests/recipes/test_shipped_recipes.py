@@ -91,7 +91,9 @@ def test_the_general_recipe_takes_pixels_with_missing_joints_and_no_split(clips,
     results = train("maformer", tmp_path / "mine", tmp_path / "run", "epochs=3")
     assert results["history"][-1]["loss"] < 0.8 * results["history"][0]["loss"]
     notes = " ".join(results["notes"])
-    assert all(fact in notes for fact in ("stratified", "coco17", "96 missing joint"))
+    assert all(fact in notes for fact in ("stratified", "found17", "96 missing joint")), (
+        notes
+    )  # Kinect's first 17 are not COCO's
     assert training.Run.open(tmp_path / "run").task.format.channels == "xy"
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastfusion import backend, training
+from fastfusion import backend, data, training
 from fastfusion.errors import InputError
 from fastfusion.training.engine.learner import Learner
 from fastfusion.training.engine.signals import Interrupted
@@ -68,10 +68,11 @@ def worker(clips, out):
 @pytest.fixture(scope="module")
 def launched(clips, tmp_path_factory):
     out = tmp_path_factory.mktemp("distributed")
+    unseen = data.write_synthetic(out / "unseen", subjects=2, trials=1, seed=1)
     for count in (1, 7):
-        for file in sorted(clips.glob("*/*.npy"))[:count]:
+        for file in sorted(unseen.glob("*/*.npy"))[:count]:
             (folder := out / f"{count} clips" / file.parent.name).mkdir(parents=True, exist_ok=True)
-            np.save(folder / file.name, np.load(file) * 1.1)
+            np.save(folder / file.name, np.load(file))
     launcher = [
         "-m",
         "torch.distributed.run",

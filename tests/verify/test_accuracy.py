@@ -138,7 +138,8 @@ def test_a_case_that_raises_is_a_failed_row(goes_on, monkeypatch):
     result = CliRunner().invoke(app, ["verify", "bias_act", "--json"])
     first, *others = json.loads(result.stdout)["checks"]
     assert (result.exit_code, first["passed"], first["fault"]) == (1, False, "RuntimeError: no such luck")
-    assert {row["passed"] for row in others} == ({True} if goes_on else set())
+    assert bool(others) == goes_on
+    assert all(row["passed"] == (row["dtype"] != "float32") for row in others)
 
 
 @pytest.mark.parametrize(("capability", "hip"), [((7, 5), None), ((9, 4), "6.4")], ids=["T4", "ROCm"])
