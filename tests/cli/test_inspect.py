@@ -70,7 +70,7 @@ def test_real_nw_ucla_has_95_copies(real_data, inspect):
 
 
 def test_a_found_layout_is_listed_drawn_and_reusable(tmp_path, inspect):
-    clip = write(tmp_path / "arm.npy", performance(7)[:, 8:11])  # a shoulder, an elbow and a wrist
+    clip = write(tmp_path / "arm_skeleton.npy", performance(7)[:, 8:11])  # a shoulder, an elbow and a wrist
     printed = inspect(clip, "--draw", tmp_path / "a.png", "--set", "frames=1")
     assert "layout found3" in printed and "centre: 1; mirror pairs: none" in printed and "part 3: 1-2" in printed
     assert data.load(clip, layout=json.loads(inspect(clip, "--json"))["layout"]).format.layout.parents == (1, 1, 1)

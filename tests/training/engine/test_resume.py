@@ -39,14 +39,14 @@ def losses(run):
 
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
 def test_signals_save_first_and_resuming_is_exact(settings, clips, tmp_path, monkeypatch):
-    settings = (*settings, "min_steps_per_epoch=3")
+    settings, handler = (*settings, "min_steps_per_epoch=3"), signal.getsignal(signal.SIGINT)
     train(tmp_path / "unbroken", clips, *settings)
     for step, number in ((0, signal.SIGINT), (2, signal.SIGTERM), (4, signal.SIGINT)):
         interrupt(monkeypatch, tmp_path / "broken", clips, step, *settings, number=number)
     train(tmp_path / "broken", clips, *settings, resume=True)
     assert same_weights(tmp_path / "broken", tmp_path / "unbroken")
     assert losses(tmp_path / "broken") == losses(tmp_path / "unbroken")
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_signal_after_the_last_step_is_still_obeyed(clips, tmp_path, monkeypatch):
