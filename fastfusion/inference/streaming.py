@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fastfusion import data
+from fastfusion.data.cleaning.timing import SAME_RATE
 from fastfusion.data.formats.durations import check_durations
 from fastfusion.data.loading.single import read_raw
 from fastfusion.errors import InputError
@@ -130,7 +131,7 @@ class SlidingWindow:
         return max(window, 1), max(self._stride.frames(rate) if self._stride else quarter, 1)
 
     def _clock_notes(self, timeline: Timeline) -> Iterable[str]:
-        if timeline.clock is None or math.isclose(timeline.rate, self.fps, rel_tol=0.05):
+        if timeline.clock is None or math.isclose(timeline.rate, self.fps, rel_tol=SAME_RATE):
             return
         if self._main == "skeleton" and not self._known_rate:
             yield (

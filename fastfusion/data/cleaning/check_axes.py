@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 import numpy as np
 
-from fastfusion.data.core.anatomy import FEWEST_JOINTS, Anatomy
+from fastfusion.data.core.anatomy import FEWEST_JOINTS, Anatomy, are_seen
 from fastfusion.data.core.recording import Recording
 from fastfusion.data.formats.names import MODALITY_WORDS, words
 from fastfusion.errors import InputError
@@ -57,7 +57,7 @@ def _regrouped(clip: np.ndarray) -> np.ndarray:
 
 def _spread(poses: np.ndarray) -> np.float64:
     """The geometric mean, over the channels, of how far a frame's joints usually lie apart."""
-    known = np.ma.masked_where(~np.isfinite(poses) | (poses == 0) | (poses == -1), poses.astype(np.float64))
+    known = np.ma.masked_where(~are_seen(poses), poses.astype(np.float64))
     spreads = np.ma.filled(np.ma.median(known.std(1), 0), 0)
     return np.float64(np.exp(np.log(spreads + 1e-3 * spreads.max()).mean()))
 

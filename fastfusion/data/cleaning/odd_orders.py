@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastfusion.data.core.anatomy import Anatomy
+from fastfusion.data.core.anatomy import Anatomy, length_of
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.store import ClipStore
 
@@ -21,7 +21,7 @@ def odd_orders(store: ClipStore, form: ClipFormat) -> dict[int, str]:
     frames = (store.frames[clips, None] - 1) * np.arange(3) // 2
     poses = store.values[store.offsets[clips, None] + frames][..., : form.axes]
     bones = poses - poses[:, :, list(form.body.parents)]
-    lengths = np.sqrt(np.einsum("...i,...i", bones, bones))
+    lengths = length_of(bones)
     shares = lengths / np.maximum(lengths.sum(-1, keepdims=True), 1e-9)
     usual = np.median(shares[:, 1], 0)
     differences = np.abs(shares - usual).sum(-1).min(1)

@@ -9,7 +9,7 @@ from fastfusion.data.core.limits import check_shape
 from fastfusion.data.core.recording import LONGEST_STEP, Recording, are_gaps
 from fastfusion.errors import InputError
 
-_SAME_RATE = 0.05  # so that 29.97 frames a second pass for 30
+SAME_RATE = 0.05  # so that 29.97 frames a second pass for 30
 _FEWEST_TICKS = 10  # of a coarse clock, for it to tell the rate
 
 
@@ -43,7 +43,7 @@ class KeepTime(Step):
     def describe(self) -> str:
         return (
             f"Record {self.format.frame_rate:g} frames a second. If the frames' times are uneven, or their rate is "
-            f"more than {_SAME_RATE:.0%} off, interpolate the joints linearly to that rate, and hold the last pose "
+            f"more than {SAME_RATE:.0%} off, interpolate the joints linearly to that rate, and hold the last pose "
             "for as long as its frame lasted."
         )
 
@@ -52,7 +52,7 @@ class KeepTime(Step):
         if not (rate and clock):
             return
         times = clock.times[: values.shape[1]]
-        if abs(clock.rate / rate - 1) <= _SAME_RATE and (np.diff(times) * rate <= LONGEST_STEP).all():
+        if abs(clock.rate / rate - 1) <= SAME_RATE and (np.diff(times) * rate <= LONGEST_STEP).all():
             return
         # The last frame lasts as long as any other, which at a slow rate is several of the run's frames.
         count = int((times[-1] - times[0] + max(1 / clock.rate, 1 / rate)) * rate + 0.1)

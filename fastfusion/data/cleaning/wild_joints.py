@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastfusion.data.core.anatomy import length_of
+
 _FAR, _LEAP, _BODY_LEAP, _CALM_STEP = 2.5, 1.5, 5.0, 1.0
 _CENTRE_LEAP = 0.5  # the centre does not swing as a limb does, and a whole clip is placed by it
 _WINDOW = 7  # frames, of which fewer than half may be wild
@@ -77,7 +79,7 @@ def _search(points: np.ndarray, crowded: np.ndarray, known: Known) -> np.ndarray
     ordinary = np.where(marked[..., None], np.nan, points)
     middles = _median(ordinary, 1)
     offsets = ordinary - middles[:, None]
-    radii = _length(offsets)
+    radii = length_of(offsets)
     usual = _median(radii, 0)
     if not (reach := np.fmax.reduce(usual)) > 0:
         return np.zeros_like(marked)
@@ -86,7 +88,7 @@ def _search(points: np.ndarray, crowded: np.ndarray, known: Known) -> np.ndarray
     reaches, middles = np.fmax(reach * growth, known.least_reach)[:, None], middles[:, None]
 
     # Where most of a frame's joints are wild, so is its middle, and the joints that stayed are not to blame.
-    near = np.fmin(_length(points - middles), _length(points - _running_median(middles))) <= _FAR * reaches
+    near = np.fmin(length_of(points - middles), length_of(points - _running_median(middles))) <= _FAR * reaches
     in_space = _leaps(points) / reaches
     leaps = np.where(_leaps(middles) > _BODY_LEAP * reaches, in_space, np.minimum(in_space, _leaps(offsets) / reaches))
     limits = np.full(marked.shape, _LEAP)
@@ -99,15 +101,11 @@ def _leaps(points: np.ndarray) -> np.ndarray:
     """How far points [T,V,axes] are from their place in the frames around, or 0 where such moves are the rule."""
     if len(points) < 3:
         return np.zeros(points.shape[:2])
-    usual_step = _median(_length(np.diff(points, axis=0)), 0)
+    usual_step = _median(length_of(np.diff(points, axis=0)), 0)
     if len(points) <= _WINDOW:  # most of a joint's few steps may be wild
         usual_step = _median(usual_step, 0)
-    distances = _length(points - _running_median(points))
+    distances = length_of(points - _running_median(points))
     return np.where(distances < _UNUSUAL * usual_step, 0, distances)
-
-
-def _length(vectors: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("...i,...i", vectors, vectors))
 
 
 def _median(values: np.ndarray, axis: int) -> np.ndarray:

@@ -148,3 +148,12 @@ def _mean(values: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
     finite = np.isfinite(values)
     count = finite.sum(axis)
     return np.where(finite, values, 0).sum(axis) / np.where(count, count, np.nan)
+
+
+def are_seen(coordinates: np.ndarray) -> np.ndarray:
+    """False where a file has one of the usual marks for a missing joint."""
+    return np.isfinite(coordinates) & (coordinates != 0) & (coordinates != -1)
+
+
+def length_of(vectors: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("...i,...i", vectors, vectors))

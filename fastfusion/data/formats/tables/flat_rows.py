@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastfusion.data.core.anatomy import are_seen
 from fastfusion.data.formats.tables.trends import ENOUGH_ROWS, book_of, counts_up, curves, rises
 from fastfusion.errors import InputError
 from fastfusion.layouts import BY_JOINT_COUNT, Layout
@@ -81,7 +82,8 @@ def find_reading(
         sides = (leading, reading.start), (trailing, width - reading.end)
         return sum(sum(evidence[dropped:]) for evidence, dropped in sides)
 
-    found = [reading for reading in found if doubt(reading) == min(map(doubt, found))]
+    least_doubt = min(map(doubt, found))
+    found = [reading for reading in found if doubt(reading) == least_doubt]
     if len(found) > 1:
         choices = " or ".join(f"{reading.joints} joints of {reading.size} channels" for reading in found)
         raise InputError(
@@ -99,7 +101,7 @@ def _books(rows: np.ndarray) -> list[int]:
         values = rows[:, column].astype(np.float64)
         if not (np.isnan(values[0]) or values[0] % 1 == 0 or (values[1:] >= values[:-1]).all() or rises(values)):
             break
-        blank = (~np.isfinite(near := rows[:, max(column - 1, 0) : column + 2]) | (near == 0) | (near == -1)).all(0)
+        blank = np.all(~are_seen(rows[:, max(column - 1, 0) : column + 2]), axis=0)
         if blank[min(column, 1)] and blank.sum() > 1:
             evidence.append(-1)
         elif (values % 1 == 0).all() and _has_fractions(rows) and len(rows) > 1:
@@ -134,7 +136,7 @@ def _moves_like_a_joint(values: np.ndarray, next_joint: np.ndarray) -> bool:
 def _tightest(rows: np.ndarray, readings: Iterable[Reading]) -> list[Reading]:
     """Those that the values do not rule out. Read wrongly, each channel mixes x, y and z, and so spreads further."""
     some = rows[:: len(rows) // 4 + 1].astype(np.float64)
-    seen = np.isfinite(some) & (some != 0) & (some != -1)
+    seen = are_seen(some)
     pose = np.where(seen, some, 0).sum(0) / seen.sum(0)
     spreads = {}
     for reading in readings:
