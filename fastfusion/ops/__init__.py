@@ -10,6 +10,10 @@ from fastfusion.ops.contrastive_loss import contrastive_loss
 from fastfusion.ops.csa import csa, mag
 from fastfusion.ops.linear_act import linear_act
 from fastfusion.ops.pooled_attention import apply_map, attention_map, pooled_attention, pooled_attention_packed
+from fastfusion.ops.scaled_dot_product_attention import (
+    scaled_dot_product_attention,
+    scaled_dot_product_attention_packed,
+)
 from fastfusion.ops.temporal_shift import temporal_shift
 
 __all__ = [
@@ -29,5 +33,7 @@ __all__ = [
     "mag",
     "pooled_attention",
     "pooled_attention_packed",
+    "scaled_dot_product_attention",
+    "scaled_dot_product_attention_packed",
     "temporal_shift",
 ]
