@@ -20,7 +20,14 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 CXX = shlex.split(os.environ.get("CXX", "c++"))
-CXX_FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
+CXX_FLAGS = [
+    "-std=c++17",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-Wall",
+    "-Wextra",
+    f"-isystem{sysconfig.get_path('include')}",
+]
 # Machine code for Ampere to Hopper. The driver compiles the PTX for any other GPU from Turing on.
 NVCC_FLAGS = ["-std=c++17", "-fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden", "--threads=0"]
 NVCC_TARGETS = ["-arch=compute_75", "-code=compute_75,sm_80,sm_90"]
@@ -31,16 +38,17 @@ SAMPLER = Extension(
     extra_compile_args=["-O3", "-ffp-contract=off"],  # without fused multiply-add, CPUs and GPUs round alike
 )
 
-# The operators' CPU kernels are compiled once for each instruction set, as libraries that are chosen at run time.
+# The operators' CPU kernels are compiled once for each instruction set, as modules that are chosen at run time.
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma", "-mbmi2"]
+KERNEL_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"]
 KERNELS = [
     Extension(
         f"fastfusion.ops.cpu._{name}",
         sorted(map(str, Path("csrc/ops").glob("*.cpp"))),
-        extra_compile_args=["-O3", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi", *flags],
+        extra_compile_args=[*KERNEL_FLAGS, *flags, f"-DMODULE_INIT=PyInit__{name}"],
     )
     for name, flags in INSTRUCTION_SETS.items()
 ]
@@ -69,8 +77,7 @@ def compiler_for(source: Path, extension: Extension, nvcc: str | None) -> str:
     if nvcc and source.suffix == ".cu":
         return command(nvcc, *NVCC_FLAGS, *NVCC_TARGETS)
     if source.name == "module.cpp":  # the bindings take long to optimise, and gain nothing from it
-        includes = [f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))]
-        return command(*CXX, *CXX_FLAGS, "-O1", *includes)
+        return command(*CXX, *CXX_FLAGS, "-O1", f"-isystem{pybind11.get_include()}")
     return command(*CXX, *CXX_FLAGS, *extension.extra_compile_args)
 
 

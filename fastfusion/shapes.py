@@ -14,13 +14,15 @@ NORM_GRADIENT_ROWS = 7
 
 def channels_last(x: Tensor) -> bool:
     """Whether x[B,C,...] is best walked with its channels innermost."""
-    return x.stride(1) == 1 or all(size == 1 for size in x.shape[2:])
+    return x.stride(1) == 1 or prod(x.shape[2:]) == 1
 
 
 def empty_like_dense(x: Tensor, last: bool | None = None) -> Tensor:
     """An empty [B,C,...] tensor without gaps: channels-last if `last` (by default, if x is), else contiguous."""
     if not (channels_last(x) if last is None else last):
-        return x.new_empty(x.shape)
+        return torch.empty_like(x, memory_format=torch.contiguous_format)
+    if x.ndim == 4:
+        return torch.empty_like(x, memory_format=torch.channels_last)
     strides, step = [], x.shape[1]
     for size in reversed(x.shape[2:]):
         strides.append(step)

@@ -1,8 +1,7 @@
 // MCANet's fusion of x [batch, modality, step, channel], whose channels are neighbours.
 #include <vector>
 
-#include "parallel.h"
-#include "tensor.h"
+#include "export.h"
 
 namespace fastfusion {
 namespace {
@@ -96,25 +95,24 @@ class Step {
 };
 
 template <class Visit>
-bool each_step(const Pool& pool, const Tensor& x, const Tensor* mask, Visit visit) {
+void each_step(const Pool& pool, const Tensor& x, const Tensor* mask, Visit visit) {
   const Index steps = x.size[2];
-  return unless_out_of_memory([&] {
-    for_each_task(pool, x.size[0] * steps, x.size[0] * x.size[1] * steps * x.size[3], [&] {
-      return [&, step = Step(x, mask)](Index task) mutable { visit(step, task / steps, task % steps); };
-    });
+  for_each_task(pool, x.size[0] * steps, x.size[0] * x.size[1] * steps * x.size[3], [&] {
+    return [&, step = Step(x, mask)](Index task) mutable { visit(step, task / steps, task % steps); };
   });
 }
 
+void align_forward(const Pool& pool, const Tensor& x, const Tensor* mask, const Tensor& fused, const Tensor& cosines) {
+  each_step(pool, x, mask, [&](Step& step, Index b, Index t) { step.forward(b, t, fused, cosines); });
+}
+
+void align_backward(const Pool& pool, const Tensor& x, const Tensor* mask, const Tensor& dfused, const Tensor& dcosines,
+                    const Tensor& dx) {
+  each_step(pool, x, mask, [&](Step& step, Index b, Index t) { step.backward(b, t, dfused, dcosines, dx); });
+}
+
+EXPORT(align_forward);
+EXPORT(align_backward);
+
 }  // namespace
-
-KERNEL align_forward(const Pool& pool, const Tensor& x, const Tensor* mask, const Tensor& fused,
-                     const Tensor& cosines) {
-  return each_step(pool, x, mask, [&](Step& step, Index b, Index t) { step.forward(b, t, fused, cosines); });
-}
-
-KERNEL align_backward(const Pool& pool, const Tensor& x, const Tensor* mask, const Tensor& dfused,
-                      const Tensor& dcosines, const Tensor& dx) {
-  return each_step(pool, x, mask, [&](Step& step, Index b, Index t) { step.backward(b, t, dfused, dcosines, dx); });
-}
-
 }  // namespace fastfusion

@@ -2,6 +2,7 @@
 //
 // Scores are held as [key, query], so a softmax runs down the rows with a query in each lane. A block of queries sees
 // all the keys at once. The backward pass therefore computes the weights again, and needs nothing saved.
+#include "export.h"
 #include "matrix.h"
 #include "rope.h"
 #include "softmax.h"
@@ -165,34 +166,31 @@ class Sequence {
   Vec inverse_totals_[kBlock / kLanes];
 };
 
-}  // namespace
-
-KERNEL attention_forward(const Pool& pool, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor* mask,
-                         Index masks_queries, const Tensor& log_betas, const Tensor* rope, double scale, Index causal,
-                         const Tensor& out) {
+void attention_forward(const Pool& pool, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor* mask,
+                       Index masks_queries, const Tensor& log_betas, const Tensor* rope, double scale, Index causal,
+                       const Tensor& out) {
   const Problem problem{q, k, v, mask, bool(masks_queries), log_betas, Rope(rope), float(scale), bool(causal)};
-  return unless_out_of_memory([&] {
-    const Index spans = ceil_div(q.size[3], kSpan);
-    for_each_task(pool, problem.sequences() * spans, problem.cost(), [&] {
-      return
-          [&, sequence = Sequence(problem)](Index task) mutable { sequence.forward(task / spans, task % spans, out); };
-    });
+  const Index spans = ceil_div(q.size[3], kSpan);
+  for_each_task(pool, problem.sequences() * spans, problem.cost(), [&] {
+    return [&, sequence = Sequence(problem)](Index task) mutable { sequence.forward(task / spans, task % spans, out); };
   });
 }
 
 // `dbetas` has an element for each sequence.
-KERNEL attention_backward(const Pool& pool, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor* mask,
-                          Index masks_queries, const Tensor& log_betas, const Tensor* rope, double scale, Index causal,
-                          const Tensor& dout, const Tensor& dq, const Tensor& dk, const Tensor& dv,
-                          const Tensor& dbetas) {
+void attention_backward(const Pool& pool, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor* mask,
+                        Index masks_queries, const Tensor& log_betas, const Tensor* rope, double scale, Index causal,
+                        const Tensor& dout, const Tensor& dq, const Tensor& dk, const Tensor& dv,
+                        const Tensor& dbetas) {
   const Problem problem{q, k, v, mask, bool(masks_queries), log_betas, Rope(rope), float(scale), bool(causal)};
-  return unless_out_of_memory([&] {
-    for_each_task(pool, problem.sequences(), problem.cost(), [&] {
-      return [&, sequence = Sequence(problem)](Index task) mutable {
-        dbetas.floats()[task] = sequence.backward(task, dout, dq, dk, dv);
-      };
-    });
+  for_each_task(pool, problem.sequences(), problem.cost(), [&] {
+    return [&, sequence = Sequence(problem)](Index task) mutable {
+      dbetas.floats()[task] = sequence.backward(task, dout, dq, dk, dv);
+    };
   });
 }
 
+EXPORT(attention_forward);
+EXPORT(attention_backward);
+
+}  // namespace
 }  // namespace fastfusion

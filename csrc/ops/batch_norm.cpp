@@ -1,5 +1,6 @@
 // Batch norm with its residual and activation. All large tensors have the type and the dense layout of x.
 #include "channel_walk.h"
+#include "export.h"
 
 namespace fastfusion {
 namespace {
@@ -22,14 +23,14 @@ struct Norm {
   double gain(Index c) const { return value_of(weight, c, 1) * inverse_deviation(c); }
 };
 
-// It notes in a byte for each element which side of zero that was on. Without those bytes there is no activation.
+// It notes in a byte for each element which side of zero that was on, unless `positive` is empty.
 class Activation {
  public:
-  Activation(const Tensor* positive, double slope) : positive_(positive ? positive->bytes() : nullptr), slope_(slope) {}
+  Activation(const Tensor& positive, double slope)
+      : positive_(positive.elements ? positive.bytes() : nullptr), slope_(slope) {}
 
   INLINE Vec forward(Place at, Vec z) const {
-    if (!positive_) return z;
-    store_words(positive_ + at.offset, at.count, Words(z > 0));
+    if (positive_) store_words(positive_ + at.offset, at.count, Words(z > 0));
     return z > 0 ? z : z * slope_;
   }
 
@@ -42,89 +43,85 @@ class Activation {
   float slope_;
 };
 
-}  // namespace
-
 // `statistics` [2, channel] gets the mean and the variance. A second pass, about the mean, keeps that from cancelling.
-KERNEL batch_statistics(const Pool& pool, const Tensor& x, const Tensor* sample_weight, const Tensor* input_bias,
-                        const Tensor* running_mean, const Tensor* running_var, double momentum,
-                        const Tensor& statistics) {
-  return unless_out_of_memory([&] {
-    const ChannelWalk walk(pool, x, sample_weight);
-    const double count = walk.count(), divisor = count > 0 ? count : 1;
-    const auto totals = walk.sum([](Place at) INLINED { return Sums{at.load(at.x.data) * at.weight, Vec{}}; });
-    const auto guess = [&](Index c) { return float(totals.first[c] / divisor); };
-    const auto guesses = walk.spread(guess);
-    const auto [offsets, squares] = walk.sum([centres = guesses.data()](Place at) INLINED {
-      const Vec centred = first_lanes(at.count) ? at.load(at.x.data) - centres[at.slot] : Vec{};
-      return Sums{centred * at.weight, centred * at.weight * centred};
-    });
-    for (Index c = 0; c < x.size[1]; ++c) {
-      const double offset = offsets[c] / divisor, mean = guess(c) + offset;
-      const double var = std::max(squares[c] / divisor - offset * offset, 0.0);
-      statistics.floats()[c] = mean, statistics.floats()[statistics.at(1, c)] = var;
-      if (!running_mean || !(count > 0)) continue;
-      float &kept_mean = running_mean->floats()[c], &kept_var = running_var->floats()[c];
-      kept_mean += momentum * (mean + value_of(input_bias, c, 0) - kept_mean);
-      kept_var += momentum * (var * count / (count > 1 ? count - 1 : 1) - kept_var);
-    }
+void batch_statistics(const Pool& pool, const Tensor& x, const Tensor* sample_weight, const Tensor* input_bias,
+                      const Tensor* running_mean, const Tensor* running_var, double momentum,
+                      const Tensor& statistics) {
+  const ChannelWalk walk(pool, x, sample_weight);
+  const double count = walk.count(), divisor = count > 0 ? count : 1;
+  const auto totals = walk.sum([](Place at) INLINED { return Sums{at.load(at.x.data) * at.weight, Vec{}}; });
+  const auto guess = [&](Index c) { return float(totals.first[c] / divisor); };
+  const auto guesses = walk.spread(guess);
+  const auto [offsets, squares] = walk.sum([centres = guesses.data()](Place at) INLINED {
+    const Vec centred = first_lanes(at.count) ? at.load(at.x.data) - centres[at.slot] : Vec{};
+    return Sums{centred * at.weight, centred * at.weight * centred};
   });
+  for (Index c = 0; c < x.size[1]; ++c) {
+    const double offset = offsets[c] / divisor, mean = guess(c) + offset;
+    const double var = std::max(squares[c] / divisor - offset * offset, 0.0);
+    statistics.floats()[c] = mean, statistics.floats()[statistics.at(1, c)] = var;
+    if (!running_mean || !(count > 0)) continue;
+    float &kept_mean = running_mean->floats()[c], &kept_var = running_var->floats()[c];
+    kept_mean += momentum * (mean + value_of(input_bias, c, 0) - kept_mean);
+    kept_var += momentum * (var * count / (count > 1 ? count - 1 : 1) - kept_var);
+  }
 }
 
-KERNEL normalise_forward(const Pool& pool, const Tensor& x, const Tensor* sample_weight, const Tensor* weight,
-                         const Tensor* input_bias, const Tensor* mean, const Tensor* var, double eps,
-                         double negative_slope, const Tensor* bias, const Tensor* residual, const Tensor& y,
-                         const Tensor* positive) {
-  return unless_out_of_memory([&] {
-    const ChannelWalk walk(pool, x, sample_weight);
-    const Norm norm{weight, input_bias, mean, var, eps};
-    const auto centres = walk.spread([&](Index c) { return norm.centre(c); });
-    const auto gains = walk.spread([&](Index c) { return norm.gain(c); });
-    const auto biases = walk.spread([&](Index c) { return value_of(bias, c, 0); });
-    walk.each([centres = centres.data(), gains = gains.data(), biases = biases.data(), residual = data_of(residual),
-               y = y.data, activation = Activation(positive, negative_slope)](Place at) INLINED {
-      Vec z = (at.load(at.x.data) - centres[at.slot]) * gains[at.slot] + biases[at.slot];
-      if (residual) z += at.load(residual);
-      at.store(y, activation.forward(at, at.absent() ? Vec{} : z));
-    });
+void normalise_forward(const Pool& pool, const Tensor& x, const Tensor* sample_weight, const Tensor* weight,
+                       const Tensor* input_bias, const Tensor* mean, const Tensor* var, double eps,
+                       double negative_slope, const Tensor* bias, const Tensor* residual, const Tensor& y,
+                       const Tensor& positive) {
+  const ChannelWalk walk(pool, x, sample_weight);
+  const Norm norm{weight, input_bias, mean, var, eps};
+  const auto centres = walk.spread([&](Index c) { return norm.centre(c); });
+  const auto gains = walk.spread([&](Index c) { return norm.gain(c); });
+  const auto biases = walk.spread([&](Index c) { return value_of(bias, c, 0); });
+  walk.each([centres = centres.data(), gains = gains.data(), biases = biases.data(), residual = data_of(residual),
+             y = y.data, activation = Activation(positive, negative_slope)](Place at) INLINED {
+    Vec z = (at.load(at.x.data) - centres[at.slot]) * gains[at.slot] + biases[at.slot];
+    if (residual) z += at.load(residual);
+    at.store(y, activation.forward(at, at.absent() ? Vec{} : z));
   });
 }
 
 // `per_channel` [3, channel] gets the gradients of the weight, the bias and the input bias.
-KERNEL normalise_backward(const Pool& pool, const Tensor& x, const Tensor* sample_weight, const Tensor* weight,
-                          const Tensor* input_bias, const Tensor* mean, const Tensor* var, double eps,
-                          double negative_slope, Index from_batch, const Tensor* positive, const Tensor& dy,
-                          const Tensor& dx, const Tensor* dresidual, const Tensor& per_channel) {
-  return unless_out_of_memory([&] {
-    const ChannelWalk walk(pool, x, sample_weight);
-    const Norm norm{weight, input_bias, mean, var, eps};
-    const auto centres = walk.spread([&](Index c) { return norm.centre(c); });
-    const auto centred = [centres = centres.data()](Place at) INLINED { return at.load(at.x.data) - centres[at.slot]; };
-    const auto dz = [dy = dy.data, activation = Activation(positive, negative_slope)](Place at)
-                        INLINED { return activation.backward(at, at.load(dy)); };
-    const auto sums = walk.sum([=](Place at) INLINED {
-      const Vec g = dz(at);
-      return Sums{g, g * centred(at)};
-    });
-    const PerChannel &totals = sums.first, &moments = sums.second;
-    for (Index c = 0; c < x.size[1]; ++c) {
-      per_channel.floats()[per_channel.at(0, c)] = moments[c] * norm.inverse_deviation(c);
-      per_channel.floats()[per_channel.at(1, c)] = totals[c];
-      per_channel.floats()[per_channel.at(2, c)] = from_batch ? 0 : totals[c] * norm.gain(c);
-    }
+void normalise_backward(const Pool& pool, const Tensor& x, const Tensor* sample_weight, const Tensor* weight,
+                        const Tensor* input_bias, const Tensor* mean, const Tensor* var, double eps,
+                        double negative_slope, Index from_batch, const Tensor& positive, const Tensor& dy,
+                        const Tensor& dx, const Tensor* dresidual, const Tensor& per_channel) {
+  const ChannelWalk walk(pool, x, sample_weight);
+  const Norm norm{weight, input_bias, mean, var, eps};
+  const auto centres = walk.spread([&](Index c) { return norm.centre(c); });
+  const auto centred = [centres = centres.data()](Place at) INLINED { return at.load(at.x.data) - centres[at.slot]; };
+  const auto dz = [dy = dy.data, activation = Activation(positive, negative_slope)](Place at)
+                      INLINED { return activation.backward(at, at.load(dy)); };
+  const auto sums = walk.sum([=](Place at) INLINED {
+    const Vec g = dz(at);
+    return Sums{g, g * centred(at)};
+  });
+  const PerChannel &totals = sums.first, &moments = sums.second;
+  for (Index c = 0; c < x.size[1]; ++c) {
+    per_channel.floats()[per_channel.at(0, c)] = moments[c] * norm.inverse_deviation(c);
+    per_channel.floats()[per_channel.at(1, c)] = totals[c];
+    per_channel.floats()[per_channel.at(2, c)] = from_batch ? 0 : totals[c] * norm.gain(c);
+  }
 
-    const double count = walk.count(), share = count > 0 ? 1 / count : 0;
-    const auto gains = walk.spread([&](Index c) { return norm.gain(c); });
-    const auto means = walk.spread([&](Index c) { return totals[c] * share; });
-    const auto slopes =
-        walk.spread([&](Index c) { return moments[c] * std::pow(norm.inverse_deviation(c), 2) * share; });
-    walk.each([dz, centred, from_batch, gains = gains.data(), means = means.data(), slopes = slopes.data(),
-               dx = dx.data, dresidual = data_of(dresidual)](Place at) INLINED {
-      Vec g = at.absent() ? Vec{} : dz(at);
-      if (dresidual) at.store(dresidual, g);
-      if (from_batch && !at.absent()) g -= at.weight * (means[at.slot] + centred(at) * slopes[at.slot]);
-      at.store(dx, gains[at.slot] * g);
-    });
+  const double count = walk.count(), share = count > 0 ? 1 / count : 0;
+  const auto gains = walk.spread([&](Index c) { return norm.gain(c); });
+  const auto means = walk.spread([&](Index c) { return totals[c] * share; });
+  const auto slopes = walk.spread([&](Index c) { return moments[c] * std::pow(norm.inverse_deviation(c), 2) * share; });
+  walk.each([dz, centred, from_batch, gains = gains.data(), means = means.data(), slopes = slopes.data(), dx = dx.data,
+             dresidual = data_of(dresidual)](Place at) INLINED {
+    Vec g = at.absent() ? Vec{} : dz(at);
+    if (dresidual) at.store(dresidual, g);
+    if (from_batch && !at.absent()) g -= at.weight * (means[at.slot] + centred(at) * slopes[at.slot]);
+    at.store(dx, gains[at.slot] * g);
   });
 }
 
+EXPORT(batch_statistics);
+EXPORT(normalise_forward);
+EXPORT(normalise_backward);
+
+}  // namespace
 }  // namespace fastfusion

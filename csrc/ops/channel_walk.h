@@ -1,4 +1,4 @@
-// Walks x [batch, channel, position] in the order of its memory, whether that is planes or channels-last.
+// Walks a dense x [batch, channel, ...] in the order of its memory, whether that is planes or channels-last.
 #pragma once
 
 #include <numeric>
@@ -32,10 +32,10 @@ class ChannelWalk {
       : pool_(pool),
         x_(x),
         weights_(sample_weight),
-        planar_(x.size[2] > 1 && x.stride[2] == 1),
+        planar_(x.elements > x.size[0] * x.size[1] && x.stride[1] != 1),
         batch_(planar_ || weights_ ? x.size[0] : 1),  // where nothing tells samples apart, they are one long sample
         channels_(x.size[1]),
-        positions_(planar_ || weights_ ? x.size[2] : x.size[0] * x.size[2]),
+        positions_(x.elements / std::max<Index>(batch_ * channels_, 1)),
         sample_(channels_ * positions_),
         period_(std::min(std::lcm(channels_, 4 * kLanes), padded(std::max(sample_, channels_)))),
         slots_(planar_ ? channels_ : period_ / kLanes),

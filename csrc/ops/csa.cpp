@@ -4,6 +4,7 @@
 // which is cheaper than saving anything but x.
 #include <numeric>
 
+#include "export.h"
 #include "planes.h"
 #include "softmax.h"
 
@@ -380,14 +381,12 @@ struct Slabs {
 
 // `joints` has each part's count, and `weights` a row for each part.
 template <class Visit>
-bool each_part(const Tensor& x, const Index* joints, const Tensor& weights, Index c, Visit visit) {
-  return unless_out_of_memory([&] {
-    const Index parts = weights.size[0], all_joints = std::accumulate(joints, joints + parts, Index{0});
-    for (Index index = 0, first = 0; index < parts; first += joints[index++]) {
-      const Part part(Grid(x, first, joints[index], all_joints), c, weights.floats() + weights.at(index));
-      visit(index, part, Slabs(x, part));
-    }
-  });
+void each_part(const Tensor& x, const Index* joints, const Tensor& weights, Index c, Visit visit) {
+  const Index parts = weights.size[0], all_joints = std::accumulate(joints, joints + parts, Index{0});
+  for (Index index = 0, first = 0; index < parts; first += joints[index++]) {
+    const Part part(Grid(x, first, joints[index], all_joints), c, weights.floats() + weights.at(index));
+    visit(index, part, Slabs(x, part));
+  }
 }
 
 struct Worker {
@@ -398,11 +397,9 @@ struct Worker {
       : x(part.grid, channels), dy(part.grid, backward ? channels : 1), group(part, x, eps) {}
 };
 
-}  // namespace
-
-KERNEL csa_forward(const Pool& pool, const Tensor& x, const Index* joints, const Tensor& weights, Index c, double eps,
-                   const Tensor& y) {
-  return each_part(x, joints, weights, c, [&](Index, const Part& part, const Slabs& slabs) {
+void csa_forward(const Pool& pool, const Tensor& x, const Index* joints, const Tensor& weights, Index c, double eps,
+                 const Tensor& y) {
+  each_part(x, joints, weights, c, [&](Index, const Part& part, const Slabs& slabs) {
     for_each_task(pool, slabs.chunks, slabs.cost, [&] {
       return [&, worker = std::make_unique<Worker>(part, slabs.channels, false, eps)](Index chunk) {
         slabs.each(chunk, [&](Index sample, Index first, Index channels) {
@@ -415,9 +412,9 @@ KERNEL csa_forward(const Pool& pool, const Tensor& x, const Index* joints, const
   });
 }
 
-KERNEL csa_backward(const Pool& pool, const Tensor& x, const Index* joints, const Tensor& weights, Index c, double eps,
-                    const Tensor& dy, const Tensor& dx, const Tensor& dweights) {
-  return each_part(x, joints, weights, c, [&](Index index, const Part& part, Slabs slabs) {
+void csa_backward(const Pool& pool, const Tensor& x, const Index* joints, const Tensor& weights, Index c, double eps,
+                  const Tensor& dy, const Tensor& dx, const Tensor& dweights) {
+  each_part(x, joints, weights, c, [&](Index index, const Part& part, Slabs slabs) {
     // Each chunk has its own sums, which grow with c². Very wide groups get fewer chunks.
     constexpr Index kMostFloats = 1 << 24, kLeastChunks = 8;
     const Index size = padded(Gradients::count(c));
@@ -440,4 +437,8 @@ KERNEL csa_backward(const Pool& pool, const Tensor& x, const Index* joints, cons
   });
 }
 
+EXPORT(csa_forward);
+EXPORT(csa_backward);
+
+}  // namespace
 }  // namespace fastfusion

@@ -8,9 +8,6 @@
 
 #include "simd.h"
 
-// A kernel returns whether it had the memory that it needed.
-#define KERNEL extern "C" __attribute__((visibility("default"))) bool
-
 namespace fastfusion {
 
 // PyTorch's OpenMP threads. A pool of our own would spin against them.

@@ -1,4 +1,4 @@
-// A tensor as fastfusion/ops/cpu/_native.py describes it. Kernels compute in float32 whatever it holds.
+// A tensor as python.cpp reads it. Kernels compute in float32 whatever it holds.
 #pragma once
 
 #include "simd.h"
@@ -42,7 +42,7 @@ struct Elements {
 struct Tensor : Elements {
   static constexpr int kMostAxes = 6;
 
-  Index size[kMostAxes], stride[kMostAxes];
+  Index size[kMostAxes], stride[kMostAxes], elements;
 
   // The offset of the element at these leading indices.
   template <class... Indices>

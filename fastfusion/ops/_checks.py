@@ -18,8 +18,9 @@ def check_tensor(
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
     if (sizes := x.shape) != shape:
         fits = len(sizes) == len(shape)
-        for size, wanted in zip(sizes, shape, strict=False):
-            fits = fits and (isinstance(wanted, str) or size == wanted)
+        for axis, wanted in enumerate(shape if fits else ()):
+            if type(wanted) is not str and sizes[axis] != wanted:
+                fits = False
         if not fits:
             raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(sizes)}")
     if not x.is_floating_point() if dtype is None else x.dtype != dtype:
@@ -72,9 +73,8 @@ def check_beta(beta: float | Tensor, heads: int, like: Tensor) -> None:
 
 def autocast(x: Tensor, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
     """`x` in the dtype that autocast gives to the inputs of a matrix product. Only a cast takes `memory_format`."""
-    if not isinstance(x, Tensor) or not x.is_floating_point() or x.dtype == torch.float64:
+    if not isinstance(x, Tensor) or not torch.is_autocast_enabled(device := "cuda" if x.is_cuda else "cpu"):
         return x
-    device = "cuda" if x.is_cuda else "cpu"
-    return (
-        x.to(torch.get_autocast_dtype(device), memory_format=memory_format) if torch.is_autocast_enabled(device) else x
-    )
+    if not x.is_floating_point() or x.dtype == torch.float64:
+        return x
+    return x.to(torch.get_autocast_dtype(device), memory_format=memory_format)

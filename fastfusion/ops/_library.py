@@ -1,22 +1,23 @@
 """Registers kernel launchers as opaque PyTorch operators, with their backward passes."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 from fastfusion import profiling
 
 _library = torch.library.Library("fastfusion", "DEF")
+_cpu_launchers: dict[Any, Callable[..., Any]] = {}
 
 
 def define(schema: str, launcher: str | Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Define `torch.ops.fastfusion.<name>`, run by `launcher`, a function or "module:function" under `kernels`.
+    """Define `torch.ops.fastfusion.<name>`, run by `launcher`: a CPU's function, or "module:function" under `kernels`.
 
     `fake` returns empty outputs with the launcher's shapes, dtypes and strides. Triton loads on the first call.
     """
@@ -40,7 +41,28 @@ def define(schema: str, launcher: str | Callable[..., Any], fake: Callable[..., 
     for device in ("CUDA", "CPU"):
         _library.impl(name, run_annotated if profiling.ENABLED else run, device)
     torch.library.register_fake(f"fastfusion::{name}", fake, lib=_library)
-    return getattr(torch.ops.fastfusion, name).default
+    operator = getattr(torch.ops.fastfusion, name).default
+    if callable(launcher) and not profiling.ENABLED:
+        _cpu_launchers[operator] = launcher
+    return operator
+
+
+def without_autograd(operator: Any) -> Callable[..., Any]:
+    """The cheapest way to call a defined operator in a forward pass, when no gradient is wanted of it.
+
+    A CPU kernel is chosen only for plain tensors, so that the dispatcher has nothing to do but tell a profiler.
+    """
+    launcher = _cpu_launchers.get(operator)
+
+    def call(*inputs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return operator(*inputs)
+        if launcher and not profiler._is_profiler_enabled:
+            return launcher(*inputs)
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*inputs)
+
+    return call
 
 
 class _FirstDerivative(torch.autograd.Function):
@@ -97,22 +119,19 @@ def differentiable(
     `save(ctx, inputs, output)` is as in `torch.library.register_autograd`, and `gradients` as in `first_order`.
     """
 
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        output = operator(*inputs)
+    def forward(launch: Callable[..., Any], ctx: Any, *inputs: Any) -> Any:
+        output = launch(*inputs)
         save(ctx, inputs, output)
         return output
 
-    name = operator.__name__.removesuffix(".default")
-    apply = first_order(name, forward, gradients)
-    _library.impl(name, apply, "Autograd")
+    name, launch = operator.__name__.removesuffix(".default"), without_autograd(operator)
+    _library.impl(name, first_order(name, partial(forward, operator), gradients), "Autograd")
+    apply = first_order(name, partial(forward, launch if operator in _cpu_launchers else operator), gradients)
 
     def call(*inputs: Any) -> Any:
         # Eager calls skip one trip through the dispatcher; the compiler needs the operator itself.
         if torch.compiler.is_compiling():
             return operator(*inputs)
-        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-            return apply(*inputs)
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator(*inputs)
+        return apply(*inputs) if torch.is_grad_enabled() or forward_ad._current_level >= 0 else launch(*inputs)
 
     return call

@@ -6,6 +6,7 @@ import platform
 import re
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -25,13 +26,13 @@ def recorded_calls(cases, dtypes, monkeypatch):
     calls = []
 
     def record(kernel, *arguments):
-        storages, passed = {}, []
-        for value in arguments:
-            passed.append(_native._passed(value))
+        storages, passed = {}, list(arguments)
+        for position, value in enumerate(arguments):
             if isinstance(value, torch.Tensor):
                 storage = value.untyped_storage()
                 storages[storage.data_ptr()] = torch.empty(0, dtype=torch.uint8).set_(storage).numpy().tobytes()
-                passed[-1] = (storage.data_ptr(), value.data_ptr() - storage.data_ptr(), passed[-1][8:])
+                place = storage.data_ptr(), value.data_ptr() - storage.data_ptr()
+                passed[position] = (*place, value.dtype == torch.bfloat16, tuple(value.shape), value.stride())
         calls.append((kernel, storages, passed))
         _native.run(kernel, *arguments)
 
@@ -58,14 +59,15 @@ def test_the_sanitizer_finds_nothing(checks, runtime, cases, dtypes, tmp_path, m
     if not Path(runtime).is_absolute():
         pytest.skip("the compiler has no such sanitizer")
     calls = recorded_calls(cases, dtypes, monkeypatch)
-    kernels = {name for source in SOURCES for name in re.findall(r"^KERNEL (\w+)", source.read_text("utf-8"), re.M)}
+    kernels = {name for source in SOURCES for name in re.findall(r"^EXPORT\((\w+)", source.read_text("utf-8"), re.M)}
     assert {kernel for kernel, *_ in calls} == kernels
     (tmp_path / "calls").write_bytes(pickle.dumps(calls))
 
     # The portable build, since the sanitizers do not see AVX-512's masked accesses.
     flags = ["-std=c++17", "-Og", "-shared", "-fPIC", f"-fsanitize={checks}", "-fno-sanitize-recover=all"]
+    flags += [f"-isystem{sysconfig.get_path('include')}", "-DMODULE_INIT=PyInit_ops"]
     subprocess.run([CXX, *flags, *SOURCES, HERE / "fork_threads.cpp", "-o", tmp_path / "ops.so"], check=True)
-    replay = [sys.executable, "-I", HERE / "replay_ops.py", tmp_path / "ops.so", tmp_path / "calls"]
+    replay = [sys.executable, "-I", HERE / "replay_ops.py", tmp_path]
     fixed_addresses = ["setarch", platform.machine(), "-R"]  # GCC's sanitizers can fail under a kernel's widest ASLR
     if subprocess.run([*fixed_addresses, "true"], capture_output=True).returncode:  # containers may deny it
         fixed_addresses = []

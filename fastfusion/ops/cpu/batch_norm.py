@@ -5,19 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfusion.ops._library import define, differentiable
+from fastfusion.ops._library import define, differentiable, without_autograd
 from fastfusion.ops.cpu._native import floats, in_huge_pages, run
 from fastfusion.shapes import channels_last, dense, empty_like_dense, in_format
 
 
-def _flat(x: Tensor) -> Tensor:
-    """[B,C,positions]"""
-    return dense(x).flatten(2) if x.ndim > 2 else x.contiguous()[:, :, None]
-
-
 def _like(x: Tensor, other: Tensor | None) -> Tensor | None:
-    """The kernels walk all large tensors at one offset."""
-    return None if other is None else dense(other if other.dtype == x.dtype else other.to(x.dtype), channels_last(x))
+    """The kernels walk all large tensors at one offset. x is dense."""
+    if other is None or (other.dtype == x.dtype and other.stride() == x.stride()):
+        return other
+    return dense(other.to(x.dtype), channels_last(x))
 
 
 def _statistics_buffer(x: Tensor, *_: Any) -> Tensor:
@@ -27,7 +24,7 @@ def _statistics_buffer(x: Tensor, *_: Any) -> Tensor:
 def _launch_statistics(x: Tensor, sample_weight: Tensor | None, input_bias: Tensor | None, *rest: Any) -> Tensor:
     *running, momentum = rest
     updated, result = [floats(values) for values in running], _statistics_buffer(x)
-    run("batch_statistics", _flat(x), floats(sample_weight), floats(input_bias), *updated, float(momentum), result)
+    run("batch_statistics", dense(x), floats(sample_weight), floats(input_bias), *updated, float(momentum), result)
     for values, copy in zip(running, updated, strict=True):
         if copy is not values:
             values.copy_(copy)
@@ -36,16 +33,16 @@ def _launch_statistics(x: Tensor, sample_weight: Tensor | None, input_bias: Tens
 
 def _forward_buffers(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     """The output, and the activation's side at each element."""
-    return empty_like_dense(x), x.new_empty(0 if rest[-1] == 1 else x.numel(), dtype=torch.uint8)
+    negative_slope, for_backward = rest[-2:]
+    return empty_like_dense(x), x.new_empty(x.numel() if for_backward and negative_slope != 1 else 0, dtype=torch.uint8)
 
 
 def _launch_forward(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
-    input_bias, mean, var, from_batch, sample_weight, eps, negative_slope = rest
-    y, positive = _forward_buffers(x, negative_slope)
+    input_bias, mean, var, from_batch, sample_weight, eps, negative_slope, _ = rest
+    y, positive = _forward_buffers(x := dense(x), *rest)
     in_huge_pages(y, positive)
     norm = map(floats, (sample_weight, weight, None if from_batch else input_bias, mean, var))
-    results = y, positive if negative_slope != 1 else None
-    run("normalise_forward", _flat(x), *norm, eps, negative_slope, floats(bias), _like(x, residual), *results)
+    run("normalise_forward", x, *norm, eps, negative_slope, floats(bias), _like(x, residual), y, positive)
     return y, positive
 
 
@@ -56,17 +53,16 @@ def _gradient_buffers(dy: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor
 
 def _launch_backward(dy: Tensor, x: Tensor, positive: Tensor, weight: Tensor | None, *rest: Any) -> Any:
     input_bias, mean, var, sample_weight, from_batch, eps, negative_slope, for_residual = rest
-    dx, dresidual, per_channel = buffers = _gradient_buffers(dy, x, for_residual)
+    dx, dresidual, per_channel = buffers = _gradient_buffers(dy, x := dense(x), for_residual)
     in_huge_pages(dx, dresidual)
     norm = map(floats, (sample_weight, weight, None if from_batch else input_bias, mean, var))
     large = _like(x, dy), dx, dresidual if for_residual else None
-    sides = positive.contiguous() if negative_slope != 1 else None
-    run("normalise_backward", _flat(x), *norm, eps, negative_slope, from_batch, sides, *large, per_channel)
+    run("normalise_backward", x, *norm, eps, negative_slope, from_batch, positive.contiguous(), *large, per_channel)
     return buffers
 
 
 _NORM = "Tensor? input_bias, Tensor? mean, Tensor? var"
-statistics = define(
+_statistics = define(
     "cpu_batch_statistics(Tensor x, Tensor? sample_weight, Tensor? input_bias, Tensor(a!)? running_mean,"
     " Tensor(b!)? running_var, float momentum) -> Tensor",
     _launch_statistics,
@@ -74,7 +70,7 @@ statistics = define(
 )
 _forward = define(
     f"cpu_normalise(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, {_NORM}, bool from_batch,"
-    " Tensor? sample_weight, float eps, float negative_slope) -> (Tensor, Tensor)",
+    " Tensor? sample_weight, float eps, float negative_slope, bool for_backward) -> (Tensor, Tensor)",
     _launch_forward,
     _forward_buffers,
 )
@@ -87,7 +83,7 @@ _backward = define(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, _, weight, _, input_bias, mean, var, from_batch, sample_weight, *options = inputs
+    x, _, weight, _, input_bias, mean, var, from_batch, sample_weight, *options, _ = inputs
     ctx.options, ctx.channels_last = (from_batch, *options), channels_last(x)
     ctx.save_for_backward(None if weight is None else x, output[1], weight, input_bias, mean, var, sample_weight)
 
@@ -99,4 +95,9 @@ def _gradients(ctx: Any, dy: Tensor, _: None) -> tuple[Tensor, ...]:
     return dx, dresidual, *per_channel.unbind()
 
 
-normalise = differentiable(_forward, _save, _gradients)
+statistics = without_autograd(_statistics)
+_call = differentiable(_forward, _save, _gradients)
+
+
+def normalise(*inputs: Any) -> tuple[Tensor, Tensor]:
+    return _call(*inputs, torch.is_grad_enabled())

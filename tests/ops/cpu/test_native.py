@@ -1,6 +1,5 @@
 """What the contract suite leaves out: instruction sets, threads, long sums, and the tools that get the reference."""
 
-import ctypes
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -29,9 +28,8 @@ def failures(cases):
 def test_every_instruction_set_keeps_the_rule(build, monkeypatch, poisoned):
     if BUILDS[build] and torch.backends.cpu.get_cpu_capability() not in BUILDS[build]:
         pytest.skip(f"this CPU has no {build}")
-    library = ctypes.CDLL(find_spec(f"fastfusion.ops.cpu._{build}").origin)
+    library = _native.load(build)
     monkeypatch.setattr(_native, "library", lambda: library)
-    monkeypatch.setattr(_native, "_kernel", _native._kernel.__wrapped__)
     assert failures([*SHARED, *RANDOM, *THREADED]) == {}
 
 
@@ -40,7 +38,7 @@ def test_the_build_follows_pytorchs_instruction_set(capability, build, monkeypat
     if (spec := find_spec(f"fastfusion.ops.cpu._{build}")) is None:
         pytest.skip("not an x86 machine")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    assert _native.library.__wrapped__()._name == spec.origin
+    assert _native.library.__wrapped__().__file__ == spec.origin
 
 
 def test_full_sizes_and_long_sums_keep_the_rule():
@@ -50,10 +48,18 @@ def test_full_sizes_and_long_sums_keep_the_rule():
     assert failures([replace(case, gpu_only=False) for case in cases]) == {}
 
 
+@pytest.fixture
+def set_threads():
+    """For our kernels alone, since PyTorch's own products may depend on theirs."""
+    connect, entry = _native.library().connect, _native.openmp_entry()
+    yield lambda threads: connect(_native._IS_BFLOAT16, lambda: threads, entry)
+    connect(_native._IS_BFLOAT16, torch.get_num_threads, entry)
+
+
 @pytest.mark.parametrize("case", THREADED, ids=lambda case: case.name)
-def test_the_number_of_threads_changes_no_bit(case, monkeypatch):
+def test_the_number_of_threads_changes_no_bit(case, set_threads):
     def results(threads):
-        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)  # PyTorch's own products may depend on theirs
+        set_threads(threads)
         arguments = draw_arguments(case, torch.float32, CPU)
         return differentiate(function(case)(**arguments), arguments)
 
@@ -61,7 +67,7 @@ def test_the_number_of_threads_changes_no_bit(case, monkeypatch):
 
 
 def test_the_threads_are_pytorchs():
-    assert _native._pool(3) != _native._pool(2) or "OpenMP" not in torch.__config__.parallel_info()
+    assert _native.openmp_entry() or "OpenMP" not in torch.__config__.parallel_info()
 
 
 def test_a_lack_of_memory_is_an_error():

@@ -51,6 +51,18 @@ def test_a_saved_tensor_that_comes_back_in_float16_is_refused():
         fused.sum().backward()
 
 
+def test_a_view_with_its_sign_pending_is_read_with_that_sign():
+    x = torch.randn(2, 3, 1, 1, dtype=torch.cfloat).conj().imag[:1, :1]
+    assert x.is_neg()
+    assert torch.equal(ops.bias_act(x, None), x)
+
+
+def test_a_profiler_sees_the_kernels():
+    with torch.no_grad(), torch.autograd.profiler.profile() as profile:
+        ops.bias_act(torch.zeros(2, 3), None)
+    assert "fastfusion::cpu_normalise" in {event.name for event in profile.function_events}
+
+
 class Tagged(torch.Tensor):
     pass
 
