@@ -6,6 +6,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -161,6 +162,11 @@ class Task(ABC):
     @abstractmethod
     def example_inputs(self, batch: int) -> Inputs:
         """Random inputs on the CPU. Their keys name the inputs of an exported model."""
+
+    @abstractmethod
+    def plain_inputs(self) -> dict[str, partial[np.ndarray]]:
+        """For each modality that needs only NumPy, what turns a stored clip and its format into the exported model's
+        input of that name. The keywords are JSON values, and `export` copies the function's source."""
 
     @abstractmethod
     def preprocessing(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from fastfusion.data import Clips, Sampling, SkeletonSampler
 from fastfusion.data.cleaning.skeleton import skeleton_steps
+from fastfusion.data.sampling.plain import skeleton_frames
 from fastfusion.data.sampling.steps import numbered, skeleton_input
 from fastfusion.errors import InputError
 from fastfusion.models import round_up_bodies
@@ -137,6 +139,10 @@ class SkeletonTask(Task, Probes):
         shape = (len(self.format.channels), self.recipe.input.frames, self.format.body.joints, self.format.persons)
         views = [self.recipe.input.views] if self.recipe.input.views > 1 else []
         return {"skeleton": 0.3 * torch.randn(batch, *views, *shape)}
+
+    def plain_inputs(self) -> dict[str, partial[np.ndarray]]:
+        keys = ("frames", "frame_sampling", "stream", "normalise", "views")
+        return {"skeleton": partial(skeleton_frames, **{key: getattr(self.recipe.input, key) for key in keys})}
 
     def preprocessing(self) -> str:
         sampling = self.recipe.input

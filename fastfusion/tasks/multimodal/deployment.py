@@ -1,12 +1,15 @@
 """The inputs of an exported UCFFormer, and what a deployer must do to a raw clip to get them."""
 
 from collections.abc import Sequence
+from functools import partial
 
+import numpy as np
 import torch
 
 from fastfusion.data import ClipFormat
 from fastfusion.data.cleaning.inertial import inertial_steps
 from fastfusion.data.cleaning.skeleton import skeleton_steps
+from fastfusion.data.sampling.plain import inertial_in_windows, skeleton_in_windows
 from fastfusion.data.sampling.settings import MultimodalSampling
 from fastfusion.data.sampling.steps import inertial_windows, numbered, skeleton_windows
 from fastfusion.data.sampling.video import JPEG_QUALITY
@@ -24,6 +27,20 @@ def example_inputs(modalities: Sequence[str], sampling: MultimodalSampling, form
     inputs = {modality: torch.rand(batch, sampling.steps, *shapes[modality]) for modality in modalities}
     mask = torch.arange(batch)[:, None] != torch.arange(len(modalities)) + 1
     return inputs | {"mask": mask | (len(modalities) == 1)}
+
+
+def plain_inputs(
+    modalities: Sequence[str], sampling: MultimodalSampling, statistics: list[list[float]] | None
+) -> dict[str, partial[np.ndarray]]:
+    inputs = {}
+    if "skeleton" in modalities:
+        settings = {key: getattr(sampling.skeleton, key) for key in ("window", "stride", "stream", "normalise")}
+        inputs["skeleton"] = partial(skeleton_in_windows, steps=sampling.steps, **settings)
+    if statistics is not None:
+        settings = {key: getattr(sampling.inertial, key) for key in ("window", "stride")}
+        settings["mean"], settings["deviation"] = statistics
+        inputs["inertial"] = partial(inertial_in_windows, steps=sampling.steps, **settings)
+    return inputs
 
 
 def preprocessing(

@@ -183,6 +183,9 @@ class UCFFormerTask(Task, Probes):
     def example_inputs(self, batch: int) -> Inputs:
         return deployment.example_inputs(self.modalities, self.sampling, self.format, batch)
 
+    def plain_inputs(self) -> dict[str, partial[np.ndarray]]:
+        return deployment.plain_inputs(self.modalities, self.sampling, self.facts["inertial"])
+
     def preprocessing(self) -> str:
         steps = deployment.preprocessing(self.modalities, self.sampling, self.format, self.facts["inertial"])
         return f"{self._withheld()} This model withholds it by itself.\n\n{steps}" if any(self._revealing) else steps
