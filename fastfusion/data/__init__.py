@@ -20,7 +20,7 @@ from fastfusion.data.formats.signals import Signal
 from fastfusion.data.loading.cache import cache_folder
 from fastfusion.data.loading.dataset import Clips, Dataset
 from fastfusion.data.loading.load import load
-from fastfusion.data.loading.single import read_clips, read_recording, read_skeleton
+from fastfusion.data.loading.single import from_clips, read_clips, read_recording, read_skeleton
 from fastfusion.data.loading.synthetic import synthetic, write_synthetic
 from fastfusion.data.sampling.settings import STREAMS, MultimodalSampling, Sampling
 
@@ -56,6 +56,7 @@ __all__ = [
     "Source",
     "Video",
     "cache_folder",
+    "from_clips",
     "load",
     "modality_of",
     "read_clips",

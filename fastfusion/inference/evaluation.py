@@ -12,7 +12,7 @@ from fastfusion.errors import InputError
 from fastfusion.inference import metrics
 from fastfusion.inference.classifier import Ensemble, first_reasons, without_label
 from fastfusion.runs.folder import Run, open_runs
-from fastfusion.runs.selection import SPLIT_KEYS, Selection, Split, select_clips
+from fastfusion.runs.selection import SPLIT_KEYS, Data, Selection, Split, select_clips
 from fastfusion.runtime.distributed import World, join_world
 from fastfusion.runtime.hardware import Precision, choose_dtype
 from fastfusion.settings import check_choice
@@ -47,7 +47,7 @@ class Evaluation:
 
 def evaluate(
     runs: str | Path | Sequence[str | Path],
-    data: str | Path | None = None,
+    data: Data = None,
     *,
     split: Split = "test",
     device: str = "auto",
@@ -64,7 +64,7 @@ def evaluate(
 
 
 def evaluate_runs(
-    runs: list[Run], data: str | Path | None, split: Split, world: World, precision: Precision, *, mend: bool = False
+    runs: list[Run], data: Data, split: Split, world: World, precision: Precision, *, mend: bool = False
 ) -> Evaluation:
     """Every clip is scored by its likeliest class, so that no score gains from leaving out the hard ones.
 

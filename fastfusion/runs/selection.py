@@ -19,12 +19,15 @@ from fastfusion.errors import InputError
 from fastfusion.layouts import Layout
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.runs.folder import SPLIT, Run
+from fastfusion.runs.given_data import as_if_loaded
 from fastfusion.runs.seen import seen_clips
 from fastfusion.runs.split_record import SPLITS, SplitRecord
 from fastfusion.tasks import task_class
 
 _NO_CLIPS = np.empty(0, dtype=np.int64)
 
+Data = str | Path | Dataset | None
+"""A path, a dataset that is loaded already, or None for the recipe's own."""
 Split = Literal["test", "validation"]
 SPLIT_KEYS: dict[Split, str] = {"test": "test", "validation": "val"}
 
@@ -51,8 +54,15 @@ class Selection:
         return [self.dataset.names[index] for index in self.clips]
 
 
-def load_data(recipe: Recipe, clip_format: data.ClipFormat | None = None, layout: Layout | None = None) -> Dataset:
-    """The recipe's data, with only the splits that it gives itself. `clip_format` makes it fit a saved run."""
+def load_data(
+    recipe: Recipe, clip_format: data.ClipFormat | None = None, layout: Layout | None = None, given: Data = None
+) -> Dataset:
+    """The recipe's data, with only the splits that it gives itself. `clip_format` makes it fit a saved run.
+
+    If `given` is a dataset, it takes the place of the recipe's path.
+    """
+    if isinstance(given, Dataset):
+        return as_if_loaded(given, recipe.data, task_class(recipe.task).modalities_to_load(recipe), clip_format)
     if recipe.data.path is None:
         if recipe.data.synthetic:
             for key in ("split", "split_by", "test_share", "layout", "channels", "persons", "image_size"):
@@ -69,8 +79,13 @@ def load_data(recipe: Recipe, clip_format: data.ClipFormat | None = None, layout
         return data.load(recipe.data.path, format=clip_format, progress=progress, **options)
 
 
-def with_data_path(recipe: Recipe, path: str | Path | None) -> Recipe:
+def with_data_path(recipe: Recipe, path: Data) -> Recipe:
     """The recipe on the data at `path`, if given. The path is made absolute, so that the run finds it from anywhere."""
+    if isinstance(path, Dataset):
+        origin = path.origin if Path(path.origin).is_absolute() else None
+        return recipe.with_changes({"data": {"path": origin, "synthetic": False}})
+    if not isinstance(path, str | os.PathLike | None):
+        raise InputError(f"data must be a path or a Dataset, not {type(path).__name__}; see data.from_clips for arrays")
     path = path or recipe.data.path
     if path is None:
         return recipe
@@ -78,14 +93,18 @@ def with_data_path(recipe: Recipe, path: str | Path | None) -> Recipe:
 
 
 def split_data(
-    recipe: Recipe, earlier: Sequence[SplitRecord], begun: SplitRecord | None = None, layout: Layout | None = None
+    recipe: Recipe,
+    earlier: Sequence[SplitRecord],
+    begun: SplitRecord | None = None,
+    layout: Layout | None = None,
+    given: Data = None,
 ) -> Dataset:
     """The recipe's data with the splits "train", "val" and "test". "val" may be empty.
 
     `earlier` are the runs that lend the first weights, and `begun` is the run itself if it is being resumed.
     `layout` holds unless the recipe states one.
     """
-    dataset = load_data(recipe, layout=layout)
+    dataset = load_data(recipe, layout=layout, given=given)
     if begun and "landmarks" not in begun.content and begun.has_clips_of(dataset):  # format 1 split by other rules
         return dataclasses.replace(dataset, splits=begun.clips, split_rule=begun.rule)
     splits, rule = _asked_split(recipe, dataset)
@@ -166,11 +185,11 @@ def _record(run: Run) -> SplitRecord:
     return SplitRecord.read(run.folder / SPLIT, run.task.recipe.data.path)
 
 
-def select_clips(run: Run, data: str | Path | None, split: Split) -> Selection:
+def select_clips(run: Run, data: Data, split: Split) -> Selection:
     """On the run's own data, the clips that it recorded. On other data, its test split, or all of it if it names none,
     less any clip that the run has seen."""
     recipe = with_data_path(run.task.recipe, data)
-    dataset, record = load_data(recipe, run.task.format), _record(run)
+    dataset, record = load_data(recipe, run.task.format, given=data), _record(run)
     if record.has_clips_of(dataset):
         clips, notes = record.clips[SPLIT_KEYS[split]], [record.rule]
         duplicated = Selection.of_split(dataclasses.replace(dataset, splits=record.clips), split).duplicated

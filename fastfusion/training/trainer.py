@@ -17,6 +17,7 @@ from fastfusion.recipes.recipe import Recipe
 from fastfusion.runs.folder import CHECKPOINT, METRICS, MODEL, RECIPE, SPLIT, Run, check_vacant, claimed, save_model
 from fastfusion.runs.selection import (
     SPLIT_KEYS,
+    Data,
     Selection,
     Split,
     records_of,
@@ -39,13 +40,15 @@ from fastfusion.training.finetuning import check_same_sensors, start_from
 _FREE_KEYS = ("description", "device", "cuda_graph", "checkpoint_seconds", "report", "data.path", "data.cache")
 
 
-def train_run(recipe: Recipe, folder: Path, world: World, monitor: Monitor, *, resume: bool) -> dict[str, Any]:
+def train_run(
+    recipe: Recipe, folder: Path, world: World, monitor: Monitor, *, resume: bool, given: Data = None
+) -> dict[str, Any]:
     """Trains, evaluates and reports into `folder`, and returns the contents of its metrics.json."""
     recipe = world.on_leader(lambda: _look_into(folder, recipe, resume))
     begun = world.on_leader(lambda: SplitRecord.read(folder / SPLIT) if (folder / SPLIT).exists() else None)
 
     # Everything that the user's input can break comes before the folder is made, so that they can simply try again.
-    task, dataset, lender = prepare(recipe, world, begun)
+    task, dataset, lender = prepare(recipe, world, begun, given)
     if finished := world.on_leader(lambda: _earlier_result(folder, recipe, dataset)):
         monitor.say(f"{folder} is already finished.")
         return finished
@@ -68,16 +71,18 @@ def train_run(recipe: Recipe, folder: Path, world: World, monitor: Monitor, *, r
     return results
 
 
-def prepare(recipe: Recipe, world: World, begun: SplitRecord | None = None) -> tuple[Task, Dataset, Run | None]:
+def prepare(
+    recipe: Recipe, world: World, begun: SplitRecord | None = None, given: Data = None
+) -> tuple[Task, Dataset, Run | None]:
     """The task, the data as the run will split it, and the run that lends its first weights."""
     if recipe.batch_size % world.size:
         raise InputError(f"batch_size {recipe.batch_size} cannot be shared equally among {world.size} processes")
     family = task_class(recipe.task)
     lender = Run.open(source) if (source := family.lender_folder(recipe)) is not None else None
     lent = lender.task.format.layout if lender else None  # new clips would give another tree than the weights know
-    dataset = split_data(recipe, records_of(lender), begun, lent if lent and lent.is_found else None)
+    dataset = split_data(recipe, records_of(lender), begun, lent if lent and lent.is_found else None, given)
     if len(dataset.classes) < 2:
-        raise InputError(f"{recipe.data.path}: has one class, '{dataset.classes[0]}'; training needs at least two")
+        raise InputError(f"{dataset.origin}: has one class, '{dataset.classes[0]}'; training needs at least two")
     if lender and not begun:  # a run that an earlier release began may go on
         check_same_sensors(lender, dataset.format)
     task = family.for_dataset(recipe, dataset, dataset.splits["train"], lender)
@@ -103,7 +108,7 @@ def _earlier_result(folder: Path, recipe: Recipe, dataset: Dataset) -> dict[str,
     """The metrics, if the run is finished. Refuses a folder whose weights come from other data."""
     unfinished, trained = (folder / CHECKPOINT).exists(), (folder / MODEL).exists()
     if (unfinished or trained) and not SplitRecord.read(folder / SPLIT).describes(dataset):
-        raise InputError(f"{recipe.data.path}: its clips or their split changed since {folder} was started")
+        raise InputError(f"{dataset.origin}: its clips or their split changed since {folder} was started")
     return files.read_json(folder / METRICS) if trained and not unfinished else None
 
 

@@ -21,9 +21,10 @@ from fastfusion.data.core.recording import RawClip, Recording, user_array
 from fastfusion.data.core.sources import Source, Video
 from fastfusion.data.formats.registry import FileReader
 from fastfusion.data.formats.signals import Signal, combine
-from fastfusion.data.loading.assembly import ClipsBuilder
-from fastfusion.data.loading.dataset import Clips
+from fastfusion.data.loading.assembly import ClipsBuilder, assemble
+from fastfusion.data.loading.dataset import Clips, Dataset
 from fastfusion.errors import InputError
+from fastfusion.files import counted
 from fastfusion.settings import check_choice
 
 File = str | os.PathLike[str]
@@ -82,6 +83,43 @@ def read_clips(clips: Iterable[Mapping[str, Part] | Part], format: ClipFormat | 
     if read.skeleton is not None and (stills := np.flatnonzero(read.skeleton.frames == 1)).size:
         read.notes.append(f"{read.names[stills[0]]} is a single frame. For a clip of per-frame files, give its folder.")
     return read
+
+
+def from_clips(
+    clips: Iterable[Mapping[str, Part] | Part],
+    labels: Iterable[object],
+    subjects: Iterable[object] | None = None,
+    format: ClipFormat | None = None,
+    **options: Any,
+) -> Dataset:
+    """A dataset of raw clips, which are given as to `read_clips`. Labels and subjects count as their text.
+
+    It has no test split, so that training holds one out as its recipe says.
+    """
+    settings, origin = LoadOptions(**options), "the clips"
+    reader = FileReader.of(format or settings)
+    entries = [_entry(number, clip, reader) for number, clip in enumerate(clips)]
+    if not entries:
+        raise InputError("no clips were given")
+    classes = _as_text("label", labels, len(entries))
+    people = [None] * len(entries) if subjects is None else _as_text("subject", subjects, len(entries))
+    entries = [
+        dataclasses.replace(entry, label=label, subject=subject, recording=entry.name)
+        for entry, label, subject in zip(entries, classes, people, strict=True)
+    ]
+    return assemble(origin, Catalogue("clips", entries), settings, format)
+
+
+def _as_text(kind: str, values: Iterable[object], clips: int) -> list[str]:
+    values = list(values)
+    if len(values) != clips:
+        raise InputError(f"there are {counted(clips, 'clip')}, but {counted(len(values), kind)}")
+    for number, value in enumerate(values):
+        if isinstance(value, list | np.ndarray) and np.ndim(value):
+            raise InputError(f"clip {number}: its {kind} must be one value, not a row of {len(value)}")
+        if value is None or str(value) in ("", "<NA>") or value != value:
+            raise InputError(f"clip {number}: has no {kind}")
+    return list(map(str, values))
 
 
 def read_raw(clip: Mapping[str, Part], format: ClipFormat) -> RawClip:

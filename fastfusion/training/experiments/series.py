@@ -10,7 +10,7 @@ from fastfusion.errors import InputError
 from fastfusion.inference.evaluation import evaluate_runs
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.runs.folder import METRICS, SERIES, check_vacant, claimed, open_runs
-from fastfusion.runs.selection import SPLIT_KEYS, Split, load_data, subjects_of, with_data_path
+from fastfusion.runs.selection import SPLIT_KEYS, Data, Split, load_data, subjects_of, with_data_path
 from fastfusion.runtime.distributed import World, join_world
 from fastfusion.tasks import load_recipe
 from fastfusion.training.engine.monitor import Monitor
@@ -25,7 +25,7 @@ class Level(NamedTuple):
 
 def train(
     recipe: Recipe | str | Path,
-    data: str | Path | None,
+    data: Data,
     out: str | Path,
     *,
     resume: bool = False,
@@ -35,6 +35,8 @@ def train(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Trains into the new folder `out` and returns the contents of its metrics.json.
+
+    `data` is a path or a `Dataset`, which keeps its own splits.
 
     `folds` leaves out one subject at a time, `seeds` repeats with consecutive seeds, and `streams` trains and ensembles
     the four skeleton streams. Each makes a level of subfolders, in that order. Under `torchrun`, every process
@@ -47,7 +49,7 @@ def train(
             raise InputError(
                 "--folds chooses the subjects itself; use 'validation' in place of the recipe's subject lists"
             )
-        subjects = subjects_of(load_data(recipe), "--folds")
+        subjects = subjects_of(load_data(recipe, given=data), "--folds")
         levels.append(Level("folds", {_fold_name(s): {"data": {"test_subjects": [s]}} for s in subjects}))
     levels += seed_levels(recipe, seeds)
     if streams:
@@ -56,7 +58,7 @@ def train(
         levels.append(Level("streams", {stream: _stream_changes(recipe, stream) for stream in STREAMS}))
     with join_world(recipe.device) as world:
         monitor = Monitor(quiet=quiet or not world.leads)
-        return _train_levels(recipe, Path(out).expanduser(), levels, world, monitor, resume)
+        return _train_levels(recipe, Path(out).expanduser(), levels, world, monitor, resume, data)
 
 
 def seed_levels(recipe: Recipe, seeds: int) -> list[Level]:
@@ -65,29 +67,37 @@ def seed_levels(recipe: Recipe, seeds: int) -> list[Level]:
 
 
 def train_members(
-    recipe: Recipe, folder: Path, levels: Sequence[Level], world: World, monitor: Monitor, resume: bool
+    recipe: Recipe,
+    folder: Path,
+    levels: Sequence[Level],
+    world: World,
+    monitor: Monitor,
+    resume: bool,
+    given: Data = None,
 ) -> dict[str, dict[str, Any]]:
     """Trains each member of the first level, as a series of the further ones, and returns their metrics."""
     world.on_leader(lambda: _begin(folder, levels[0], resume))
     members = {}
     for name, changes in levels[0].members.items():
         monitor.say(f"{folder / name}:")
-        members[name] = _train_levels(recipe.with_changes(changes), folder / name, levels[1:], world, monitor, resume)
+        members[name] = _train_levels(
+            recipe.with_changes(changes), folder / name, levels[1:], world, monitor, resume, given
+        )
     return members
 
 
 def _train_levels(
-    recipe: Recipe, folder: Path, levels: Sequence[Level], world: World, monitor: Monitor, resume: bool
+    recipe: Recipe, folder: Path, levels: Sequence[Level], world: World, monitor: Monitor, resume: bool, given: Data
 ) -> dict[str, Any]:
     if not levels:
-        return train_run(recipe, folder, world, monitor, resume=resume)
-    members = train_members(recipe, folder, levels, world, monitor, resume)
+        return train_run(recipe, folder, world, monitor, resume=resume, given=given)
+    members = train_members(recipe, folder, levels, world, monitor, resume, given)
     splits = [split for split in SPLIT_KEYS if all(split in member for member in members.values())]
     results: dict[str, Any] = {}
     for split in splits:
         scores = {name: member[split] for name, member in members.items()}
         if levels[0].kind == "streams":
-            results[split] = _ensembles(recipe, folder, split, scores, world)
+            results[split] = _ensembles(given or recipe.data.path, folder, split, scores, world)
         else:
             results[split] = mean_and_deviation(list(scores.values()))
     results |= {
@@ -99,10 +109,10 @@ def _train_levels(
     return results
 
 
-def _ensembles(recipe: Recipe, folder: Path, split: Split, single: dict[str, Any], world: World) -> dict[str, Any]:
+def _ensembles(data: Data, folder: Path, split: Split, single: dict[str, Any], world: World) -> dict[str, Any]:
     """The four streams' scores, and under "streams" those of each alone and of the pair that papers also report."""
     pair, whole = (
-        evaluate_runs(open_runs(folders), recipe.data.path, split, world, "float32").scores()
+        evaluate_runs(open_runs(folders), data, split, world, "float32").scores()
         for folders in ([folder / "joint", folder / "bone"], [folder])
     )
     return whole | {"streams": single | {"joint and bone": pair}}
