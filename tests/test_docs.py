@@ -17,6 +17,7 @@ MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 RUNNABLE = [
     ROOT / "README.md",
     *sorted(ROOT.glob("docs/*former.md")),
+    ROOT / "docs/graph-networks.md",
     ROOT / "docs/multimodal.md",
     ROOT / "docs/recipes.md",
     ROOT / "docs/sampling.md",
@@ -46,7 +47,7 @@ def anchors(page):
 
 
 def recipe_keys():
-    return {key for recipe in ("maformer", "ucfformer") for key in flatten(load_recipe(recipe))}
+    return {key for recipe in ("maformer", "ctrgcn", "ucfformer") for key in flatten(load_recipe(recipe))}
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)

@@ -7,7 +7,7 @@ import torch
 from fastfusion import layouts, reference
 from fastfusion.errors import InputError
 from fastfusion.models.backbones import STGCN, DeepConvLSTM, MAFormerBackbone, ResNet
-from fastfusion.models.backbones.stgcn import spatial_partition
+from fastfusion.models.graph_network import spatial_partition
 
 timm = pytest.importorskip("timm")
 

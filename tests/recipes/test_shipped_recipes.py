@@ -1,4 +1,4 @@
-"""Each MAFormer recipe, shortened, on the files that it is meant for."""
+"""Each skeleton recipe, shortened, on the files that it is meant for."""
 
 import itertools
 import runpy
@@ -30,16 +30,23 @@ def assert_predict_equals_evaluate(run, file_of_clip):
 
 
 @pytest.mark.parametrize(
-    ("split", "in_test"),
-    [("ntu60-xsub", "P003"), ("ntu60-xview", "C001"), ("ntu120-xsub", "P003"), ("ntu120-xset", "S001")],
+    ("recipe", "in_test"),
+    [
+        ("maformer-ntu60-xsub", "P003"),
+        ("maformer-ntu60-xview", "C001"),
+        ("maformer-ntu120-xsub", "P003"),
+        ("maformer-ntu120-xset", "S001"),
+        ("stgcn-ntu", "P003"),
+        ("ctrgcn-ntu-paper", "P003"),
+    ],
 )
-def test_ntu(split, in_test, tmp_path):
+def test_ntu(recipe, in_test, tmp_path):
     random = np.random.default_rng(0)
     for setup, camera, performer, action in itertools.product((1, 2, 18), (1, 2), (1, 3), (1, 60)):
         frames = [{body: ntu_pose(random) for body in range(1 + (action == 60))} for _ in range(14)]
         write(tmp_path / "ntu" / f"S{setup:03}C{camera:03}P{performer:03}R001A{action:03}.skeleton", ntu_text(frames))
-    results = train(f"maformer-{split}", tmp_path / "ntu", tmp_path / "run", "batch_size=4")
-    assert results["test"]["clips"] == (12 if split == "ntu120-xsub" else 8)
+    results = train(recipe, tmp_path / "ntu", tmp_path / "run", "batch_size=4")
+    assert results["test"]["clips"] == (12 if recipe.endswith("ntu120-xsub") else 8)
     assert all(in_test in name for name in training.evaluate(tmp_path / "run").selection.names)
     assert_predict_equals_evaluate(tmp_path / "run", lambda name: tmp_path / "ntu" / f"{name}.skeleton")
 
@@ -65,7 +72,7 @@ def test_utd_mhad(real_data, tmp_path):
     assert_predict_equals_evaluate(tmp_path / "run", lambda name: tmp_path / "Skeleton" / f"{name}_skeleton.mat")
 
 
-@pytest.mark.parametrize("recipe", ["maformer-ucla", "maformer-ucla-paper"])
+@pytest.mark.parametrize("recipe", ["maformer-ucla", "maformer-ucla-paper", "ctrgcn-ucla", "ctrgcn-ucla-paper"])
 def test_nw_ucla_reports_its_duplicates(recipe, real_data, tmp_path):
     results = train(recipe, real_data / "nw-ucla", tmp_path)
     assert "95 of the 464 test clips are exact copies of training clips." in results["notes"]
@@ -95,6 +102,16 @@ def test_the_general_recipe_takes_pixels_with_missing_joints_and_no_split(clips,
         notes
     )  # Kinect's first 17 are not COCO's
     assert training.Run.open(tmp_path / "run").task.format.channels == "xy"
+
+
+@pytest.mark.parametrize("recipe", ["stgcn", "ctrgcn"])
+def test_a_graph_network_learns_predicts_and_exports(recipe, clips, tmp_path):
+    settings = ("epochs=3", "batch_size=8", "model.widths=8,16", "data.modalities=skeleton")
+    results = train(recipe, clips, tmp_path / "run", *settings)
+    assert results["history"][-1]["loss"] < 0.9 * results["history"][0]["loss"]
+    assert_predict_equals_evaluate(tmp_path / "run", lambda name: clips / name)
+    pytest.importorskip("onnxruntime")
+    assert training.export_onnx(tmp_path / "run", tmp_path / "model.onnx") < 1e-4
 
 
 def test_the_example_learns(clips, monkeypatch, capsys):

@@ -117,7 +117,7 @@ def test_without_its_package_the_run_says_so(run):
 
 @pytest.mark.parametrize("name", ["pooling_model", "pooling_model:build"])
 def test_a_recipe_cannot_name_code_to_import(name, package):
-    with pytest.raises(InputError, match="must be one of maformer, pooling, ucfformer"):
+    with pytest.raises(InputError, match="must be one of ctrgcn, maformer, pooling, stgcn, ucfformer"):
         training.load_recipe("demo", [f"task={name}"])
     assert "pooling_model" not in sys.modules
 
