@@ -86,7 +86,7 @@ def test_commands_and_their_options_exist():
 
 
 def test_named_recipe_keys_exist():
-    keys = recipe_keys()
+    keys = recipe_keys() | {"recipe"}  # as `--vary` takes it
     keys |= {key.removeprefix("data.") for key in keys}  # as `inspect` takes them
     for page, key in find(r"(?:--set |--vary |(?<![\w.])(?=(?:model|input|optimizer|data)\.))([a-z_.]+) ?="):
         assert key in keys, f"{page.name}: {key}"

@@ -20,7 +20,9 @@ def ablate(
     vary: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="'KEY=VALUE ...'", help="One variant's settings. Repeatable. By default, the paper's ablations."
+            metavar="'KEY=VALUE ...'",
+            help="One variant's settings, or another model as task=NAME or recipe=NAME. Repeatable. "
+            "By default, the paper's ablations.",
         ),
     ] = None,
     overrides: SetOption = None,
@@ -28,12 +30,12 @@ def ablate(
     resume: ResumeOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Train a recipe and variants of it, and print their accuracy, parameters and FLOPs."""
+    """Train a recipe and variants of it or other models, and print their accuracy, parameters and FLOPs."""
     from fastfusion import training
 
     loaded = training.load_recipe(recipe, ["report=false", *(overrides or [])])
     with stopping_cleanly(recipe, loaded.batch_size):
-        results = training.ablate(loaded, data, out, vary or (), seeds=seeds, resume=resume)
+        results = training.ablate(loaded, data, out, vary or (), overrides=overrides or (), seeds=seeds, resume=resume)
     if as_json:
         say_json(results)
         return

@@ -1,6 +1,6 @@
 """`train`: one run, or a series of runs over folds, seeds and streams."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from fastfusion.training.trainer import train_run
 
 class Level(NamedTuple):
     kind: str
-    members: dict[str, dict[str, Any]]  # each subfolder's changes to the recipe
+    members: Mapping[str, dict[str, Any] | Recipe]  # each subfolder's changes to the recipe, or its own
 
 
 def train(
@@ -80,9 +80,8 @@ def train_members(
     members = {}
     for name, changes in levels[0].members.items():
         monitor.say(f"{folder / name}:")
-        members[name] = _train_levels(
-            recipe.with_changes(changes), folder / name, levels[1:], world, monitor, resume, given
-        )
+        own = changes if isinstance(changes, Recipe) else recipe.with_changes(changes)
+        members[name] = _train_levels(own, folder / name, levels[1:], world, monitor, resume, given)
     return members
 
 

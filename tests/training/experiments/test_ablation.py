@@ -12,8 +12,8 @@ from fastfusion.errors import InputError
 from fastfusion.inference.cost import model_cost
 from fastfusion.runs.selection import load_data, with_data_path
 from fastfusion.tasks import task_class
-from fastfusion.training.experiments import ablation
 from fastfusion.training.experiments.statistics import difference, mean_and_deviation
+from fastfusion.training.experiments.variants import distinct_recipes
 from tests.tiny_runs import TINY, same_weights, tiny, train
 
 
@@ -44,14 +44,33 @@ def test_each_row_is_the_run_that_train_gives(clips, tmp_path):
 @pytest.mark.parametrize(("name", "rows"), [("maformer-ucla-paper", 13), ("ucfformer-utd-paper", 8)])
 def test_the_papers_lists_leave_out_what_the_recipe_already_is(name, rows):
     recipe = training.load_recipe(name)
-    assert len(ablation._distinct_changes(recipe, ())) == rows
+    assert len(distinct_recipes(recipe, ())) == rows
+
+
+def test_another_model_is_trained_in_the_same_way(clips, tmp_path):
+    _, row = ablate(tmp_path / "all", clips, "task=ctrgcn model.widths=8")["table"]
+    train(tmp_path / "alone", clips, "epochs=1", "task=ctrgcn", "model.widths=8")
+    assert same_weights(tmp_path / "all" / row["folder"], tmp_path / "alone")
+    assert row["flops"] > 0
+
+
+def test_another_recipe_keeps_its_own_settings_but_shares_the_clips(tmp_path):
+    (tmp_path / "mine.toml").write_text('extends = "maformer"\nseed = 7\nbatch_size = 4\nvalidation = 0.3\n')
+    overrides = ["epochs=2", "model.mag=true", "input.frames=6", "data.test_subjects=1"]
+    baseline = training.load_recipe(tmp_path / "mine.toml", overrides)
+    _, graph, fused = distinct_recipes(
+        baseline, ["recipe=stgcn model.dropout=0.3", "recipe=ucfformer"], overrides
+    ).values()
+    shared = ["seed=7", "validation=0.3", "epochs=2", "data.test_subjects=1"]
+    assert graph == training.load_recipe("stgcn", [*shared, "model.dropout=0.3"])
+    assert fused == training.load_recipe("ucfformer", shared)
 
 
 def test_a_variant_without_effect_is_left_out_of_the_papers_list_but_refused_if_asked_for():
     recipe = training.load_recipe("maformer", ["model.feed_forward=conv"])
-    assert not any("groups" in variant for variant in ablation._distinct_changes(recipe, ()))
+    assert not any("groups" in variant for variant in distinct_recipes(recipe, ()))
     with pytest.raises(InputError, match="has no effect"):
-        ablation._distinct_changes(recipe, ["model.groups=4"])
+        distinct_recipes(recipe, ["model.groups=4"])
 
 
 @pytest.mark.parametrize(
@@ -60,6 +79,10 @@ def test_a_variant_without_effect_is_left_out_of_the_papers_list_but_refused_if_
         ("model.grups=4", "did you mean 'model.groups'"),
         ("model.groups=32", "multiple of groups"),
         ("mag", "key=value"),
+        ("task=ucfformer", "compare with recipe=ucfformer"),
+        ("task=ctrgcn model.mag=true", "unknown key 'model.mag'"),
+        ("task=ctr-gcn", "must be one of ctrgcn"),
+        ("recipe=ctr-gcn", "did you mean ctrgcn"),
         ("seed=3", "same for all"),
         ("data.test_subjects=1,2", "other clips"),
         ("init_from=nowhere", "no such run folder"),
