@@ -98,6 +98,7 @@ def _counting() -> Iterator[list[Launch]]:
     with (
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, _: partial(inventory.note_kernel, kernel)),
         mock.patch.object(backend, "_obstacle", lambda _: None),
+        mock.patch.object(backend, "_watched", lambda: False),  # this mode does see into the kernels
         mock.patch("fastfusion.kernels.common.rope._tables", {}),  # those built here hold no values
         mock.patch("fastfusion.kernels.linear_act._wide_product", inventory.note_wide_product),
         use_backend("fused"),

@@ -36,7 +36,8 @@ def use_backend(name: str) -> Iterator[None]:
     """Choose the backend for the whole process, for the length of a `with` block.
 
     "auto" takes the Triton kernels for CUDA tensors and the native ones for CPU tensors. "fused" takes the Triton
-    kernels or raises. "reference" always takes the literal formulas.
+    kernels or raises. "reference" always takes the literal formulas, and so does any backend under a tool that follows
+    PyTorch's operators, such as an exporter.
     """
     global _backend
     if name not in BACKENDS:
@@ -89,36 +90,52 @@ def _on_gpu(x: "Tensor") -> bool:
 
 
 def takes_kernels(x: "Tensor") -> bool:
-    """Whether a call on x that is within the kernels' limits takes them."""
+    """Whether a call on x that is within the Triton kernels' limits takes them."""
     backend = current_backend()
-    return (backend == "fused" or (backend == "auto" and _on_gpu(x) and not kernel_fault)) and _obstacle(x) is None
+    wanted = backend == "fused" or (backend == "auto" and _on_gpu(x) and not kernel_fault)
+    return wanted and not _watched() and _obstacle(x) is None
 
 
 def _takes_native_kernels(x: "Tensor") -> bool:
     import torch
 
-    plain = type(x) in (torch.Tensor, torch.nn.Parameter)  # a subclass knows only PyTorch's own operators
-    return plain and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) and not _watched()
+    return x.is_cpu and x.dtype in (torch.float32, torch.bfloat16)
+
+
+def accelerates(x: object) -> bool:
+    """Whether operators on x try kernels of either kind. Where they do not, a converted module runs as it did."""
+    import torch
+
+    if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
+        return False
+    if (backend := current_backend()) == "reference" or _watched():
+        return False
+    return backend == "fused" or (takes_kernels(x) if _on_gpu(x) else _takes_native_kernels(x))
 
 
 def _watched() -> bool:
     """Whether a tool follows PyTorch's operators, to export, transform or count them. It cannot see into a kernel."""
     import torch
 
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return True
     if torch.compiler.is_compiling():
         return torch.compiler.is_exporting()
-    transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    return transformed or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    return torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
 
 
-def choose(operator: str, x: "Tensor", limit: str | None, has_cpu_form: bool) -> str:
-    """The form that a call on x takes. `limit` says why the kernels cannot serve it, if its shape is the cause."""
+def choose(operator: str, x: "Tensor", limit: str | None, has_cpu_form: bool, plain: bool = True) -> str:
+    """The form that a call on x takes.
+
+    `limit` says why the Triton kernels cannot serve it, if its shape is the cause. `plain` is False if any argument is
+    of a subclass of Tensor, which knows only PyTorch's own operators.
+    """
     backend = current_backend()
-    if backend == "reference":
-        return backend
+    if backend == "reference" or _watched():
+        return "reference"
     if backend == "auto" and (kernel_fault or not _on_gpu(x)):
-        return "cpu" if has_cpu_form and _takes_native_kernels(x) else "reference"
-    limit = _obstacle(x) or limit
+        return "cpu" if has_cpu_form and plain and _takes_native_kernels(x) else "reference"
+    limit = (_obstacle(x) or limit) if plain else "an argument is of a subclass of Tensor"
     if limit is None:
         return "fused"
     if backend == "fused":

@@ -84,7 +84,7 @@ class MultiScaleConvolution(nn.Module):
             for dilation in DILATIONS
         )
         self.pointwise = nn.Conv2d(channels, self.narrow, 1, (1, stride), bias=False)
-        self.norm = BatchNormAct(channels, 0.0)  # every branch's last batch norm
+        self.norm = BatchNormAct(channels, negative_slope=0.0)  # every branch's last batch norm
 
     def forward(self, x: Tensor, residual: Tensor | None, weight: Tensor | None) -> Tensor:
         *to_convolve, to_pool = self.reduce(x, sample_weight=weight).split(self.narrow, 1)
@@ -101,7 +101,7 @@ class Block(nn.Module):
         self.first, same = first, in_channels == out_channels
         stride = 1 if first or same else 2
         self.spatial = RefinedGraphConvolution(in_channels, out_channels, graph)
-        self.spatial_norm = BatchNormAct(out_channels, 0.0)
+        self.spatial_norm = BatchNormAct(out_channels, negative_slope=0.0)
         nn.init.constant_(self.spatial_norm.weight, 1e-6)  # the block starts without its graphs
         self.spatial_shortcut = None if same else ConvNormAct(in_channels, out_channels, bias=False)
         self.temporal = MultiScaleConvolution(out_channels, stride)

@@ -8,21 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
+
+from fastfusion.nn._tools import is_plain
 
 
 def unobserved(module: nn.Module) -> bool:
-    """Whether calling `module` would run its class's `forward` and nothing else."""
-    return not (
-        torch.compiler.is_compiling()
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or _has_any_global_hook()
-        or module._compiled_call_impl is not None
-        or "forward" in vars(module)
-    )
+    """Whether calling `module` would run its class's `forward` and nothing else, outside the compiler."""
+    return not torch.compiler.is_compiling() and is_plain(module, type(module))
 
 
 def twice(module: nn.Module, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:

@@ -7,9 +7,12 @@ from torch import Tensor, nn
 
 from fastfusion import ops
 from fastfusion.nn._self_attention import SelfAttention
+from fastfusion.nn._tools import where_present
 from fastfusion.ops._checks import check_tensor
 from fastfusion.ops.axis_attention import LAYOUTS
 from fastfusion.settings import check_choice
+
+torch.fx.wrap("where_present")
 
 
 class AxisAttention(SelfAttention):
@@ -30,9 +33,9 @@ class AxisAttention(SelfAttention):
         check_tensor("x", x, ("B", "N", "T", self.dim))
         if mask is not None:
             check_tensor("mask", mask, x.shape[:3], like=x, dtype=torch.bool)
-            x = torch.where(mask[..., None], x, 0.0)  # a NaN would reach the projection's gradient
+        x = where_present(x, mask)  # a NaN would reach the projection's gradient
         out: Tensor = self.out_proj(ops.axis_attention_packed(self.project(x), self.axis, mask=mask).flatten(-2))
-        return out if mask is None else torch.where(mask[..., None], out, 0.0)
+        return where_present(out, mask)
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, axis={self.axis!r}"

@@ -1,9 +1,13 @@
 """CSA for any feature map, and MAG for skeletons."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from fastfusion import layouts, ops
+from fastfusion.nn._tools import is_plain
+from fastfusion.ops._checks import check_tensor
 
 
 def _group_channels(channels: int, groups: int) -> int:
@@ -14,14 +18,31 @@ def _group_channels(channels: int, groups: int) -> int:
 
 def _check_channels(x: Tensor, channels: int) -> None:
     # The operator would take any multiple of the group size, as a different number of groups.
-    if x.ndim != 4 or x.shape[1] != channels:
-        raise ValueError(f"x must have shape [B, {channels}, H, W], not {list(x.shape)}")
+    check_tensor("x", x, ("B", channels, "H", "W"))
+
+
+def _keeps_size(conv: Any, size: int) -> bool:
+    if not is_plain(conv, nn.Conv2d):
+        return False
+    found = (conv.kernel_size, conv.padding, conv.stride, conv.dilation, conv.groups, conv.padding_mode)
+    return found == ((size, size), (size // 2, size // 2), (1, 1), (1, 1), 1, "zeros")
+
+
+def kernel_weights(conv1x1: Any, conv3x3: Any, gn: Any) -> list[Tensor] | None:
+    """The weights with which `ops.csa` does all that calling these layers would, if there are any."""
+    if not (_keeps_size(conv1x1, 1) and _keeps_size(conv3x3, 3) and is_plain(gn, nn.GroupNorm)):
+        return None
+    weights = [conv1x1.weight, conv1x1_bias := conv1x1.bias, conv3x3.weight, conv3x3_bias := conv3x3.bias, gn.weight]
+    if conv1x1_bias is None or conv3x3_bias is None or (gn_bias := gn.bias) is None or gn.num_groups != gn.num_channels:
+        return None
+    return [*weights, gn_bias]
 
 
 class CSA(nn.Module):
     """Cross-spatial aggregation on [B,C,H,W], in any memory format.
 
-    The weights of an EMA attention module load unchanged when `groups` equals its `factor`.
+    The weights of an EMA attention module load unchanged when `groups` equals its `factor`. While a layer is hooked,
+    pruned, parametrized or replaced, the formula runs in plain PyTorch and calls it.
     """
 
     def __init__(self, channels: int, groups: int = 16) -> None:
@@ -38,7 +59,19 @@ class CSA(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         _check_channels(x, self.channels)
-        return ops.csa(x, *self.weights(), eps=self.gn.eps)
+        if (weights := kernel_weights(self.conv1x1, self.conv3x3, gn := self.gn)) is None:
+            return self._through_layers(x)
+        return ops.csa(x, *weights, eps=gn.eps)
+
+    def _through_layers(self, x: Tensor) -> Tensor:
+        """Calls each layer once, on what an EMA module would give it."""
+        height, width = x.shape[2], x.shape[3]
+        g = x.reshape(x.shape[0] * self.groups, self.channels // self.groups, height, width)
+        means = torch.cat([g.mean(3), g.mean(2)], dim=2).unsqueeze(3)
+        gates = self.conv1x1(means).sigmoid()
+        x1, x2 = self.gn(g * gates[:, :, :height] * gates[:, :, height:].transpose(2, 3)), self.conv3x3(g)
+        a1, a2 = (z.mean((2, 3), keepdim=True).softmax(1) for z in (x1, x2))
+        return (g * (a1 * x2 + a2 * x1).sum(1, keepdim=True).sigmoid()).reshape(x.shape).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.channels}, groups={self.groups}"

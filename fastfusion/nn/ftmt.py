@@ -8,11 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastfusion import ops
+from fastfusion.nn._tools import where_present
 from fastfusion.nn.stacked import AddLayerNorm, LinearAct
 from fastfusion.ops._checks import check_tensor
 from fastfusion.ops.fusions.side_by_side import add_side_by_side
 from fastfusion.ops.fusions.stacked_axis_attention import stacked_axis_attention
 from fastfusion.settings import check_choice
+
+torch.fx.wrap("where_present")
 
 Fusion = Literal["simultaneous", "sequential", "full", "none"]
 Axis = Literal["time", "modality"]
@@ -95,16 +98,15 @@ class FTMT(nn.Module):
     def forward(self, z: Tensor, mask: Tensor | None = None) -> Tensor:
         """`mask` is bool [B,N,T], True where a token is present. Absent ones affect nothing and come out as zeros."""
         check_tensor("z", z, ("B", self.modalities or "N", self.steps, self.dim))
-        if mask is None:
-            return z if self.position is None else z + self._encode(z, self.position, None)
-        check_tensor("mask", mask, z.shape[:3], like=z, dtype=torch.bool)
-        z = z.where(mask[..., None], 0)
-        return z if self.position is None else (z + self._encode(z, self.position, mask)).where(mask[..., None], 0)
+        if mask is not None:
+            check_tensor("mask", mask, z.shape[:3], like=z, dtype=torch.bool)
+        z = where_present(z, mask)
+        return z if self.position is None else where_present(z + self._encode(z, self.position, mask), mask)
 
     def _encode(self, z: Tensor, position: Tensor, mask: Tensor | None) -> Tensor:
         position = position.to(z.dtype)  # the residual stream keeps z's dtype
         positions = position[None] if self.merge is None else F.pad(position[None], (0, 0, 0, 0, 0, 1))
-        shape = (len(positions), *z.shape)
+        shape = positions.shape[:1] + z.shape
         update, stream = z.expand(shape), positions[:, None, None].expand(shape)
         if self.fusion == "full":
             update, stream = (x.flatten(2, 3).unsqueeze(2) for x in (update, stream))

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from fastfusion import ops
+from fastfusion.nn._tools import is_plain
 from fastfusion.nn._twice import twice, unobserved
 from fastfusion.nn.batch_norm_act import BatchNormAct, ConvNormAct
-from fastfusion.nn.csa import CSA
+from fastfusion.nn.csa import CSA, kernel_weights
+from fastfusion.ops._checks import check_tensor
 from fastfusion.ops.fusions.normalised_csa import normalised_csa
 from fastfusion.ops.fusions.projected_attention import encoded, projected_attention
 from fastfusion.ops.pooled_attention import ACTIVATIONS
@@ -77,19 +78,18 @@ class MAA(nn.Module):
         self.merge = ConvNormAct(heads * (in_channels if pooled else head_size), out_channels, (1, 5), NEGATIVE_SLOPE)
         self.csa = CSA(out_channels, groups) if feed_forward == "csa" else None
         self.feed_forward: BatchNormAct | ConvNormAct = (
-            BatchNormAct(out_channels, NEGATIVE_SLOPE)
+            BatchNormAct(out_channels, negative_slope=NEGATIVE_SLOPE)
             if feed_forward == "csa"
             else ConvNormAct(out_channels, out_channels, negative_slope=NEGATIVE_SLOPE)
         )
 
     def _check(self, x: Tensor) -> None:
-        if x.ndim != 4 or x.shape[1] != self.in_channels or x.shape[3] != self.tokens:
-            raise ValueError(f"x must have shape [B, {self.in_channels}, S, {self.tokens}], not {list(x.shape)}")
+        check_tensor("x", x, ("B", self.in_channels, "S", self.tokens))
 
     def _project(self, x: Tensor) -> Tensor:
         """[B,C,S,L] -> [B,S,L,2 or 3,H,D]"""
         x = encoded(x.permute(0, 2, 3, 1), self.encoding)
-        return F.linear(x, self.projection.weight, self.projection.bias).unflatten(-1, (-1, self.heads, self.head_size))
+        return self.projection(x).unflatten(-1, (-1, self.heads, self.head_size))
 
     def _beta(self) -> float | Tensor:
         return self.beta if self.log_beta is None else self.log_beta.exp()
@@ -118,15 +118,19 @@ class MAA(nn.Module):
         if self.shortcut is not None:
             first, second = twice(self.shortcut, first, sample_weight=sample_weight)
         z = self.merge(heads.flatten(3).permute(0, 3, 1, 2), first, sample_weight=sample_weight)
-        csa, norm = self.csa, self.feed_forward
-        if type(csa) is CSA and type(norm) is BatchNormAct and unobserved(csa) and unobserved(norm):
-            return normalised_csa(z, csa.weights(), csa.gn.eps, second, norm.arguments(sample_weight=sample_weight))
+        csa: Any = self.csa
+        norm: Any = self.feed_forward
+        plain = type(csa) is CSA and unobserved(csa) and is_plain(norm, BatchNormAct) and norm.is_whole()
+        if plain and (weights := kernel_weights(csa.conv1x1, csa.conv3x3, csa.gn)):
+            return normalised_csa(z, weights, csa.gn.eps, second, norm.arguments(z, sample_weight=sample_weight))
         return twice(norm, z if csa is None else csa(z), second, sample_weight=sample_weight)
 
     def _attend(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The heads [B,S,L,H,·], and x for each of the two residuals."""
         if self.prior is not None:
-            projection = (self.projection.weight, self.projection.bias.view(2, self.heads, -1))
+            if not is_plain(linear := self.projection, nn.Linear) or (bias := linear.bias) is None:
+                return ops.pooled_attention_packed(self._project(x), x.permute(0, 2, 3, 1), **self._map_options()), x, x
+            projection = (linear.weight, bias.view(2, self.heads, -1))
             x = x.permute(0, 2, 3, 1)
             heads, first, second = projected_attention(x, *projection, self.encoding, **self._map_options())
             return heads, first.permute(0, 3, 1, 2), second.permute(0, 3, 1, 2)

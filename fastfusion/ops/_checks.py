@@ -15,6 +15,8 @@ def check_tensor(
     A number in `shape` must match; a string names a free size.
     """
     if not isinstance(x, Tensor):
+        if isinstance(x, torch.fx.Proxy):  # it has no sizes yet
+            return
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
     if (sizes := x.shape) != shape:
         fits = len(sizes) == len(shape)

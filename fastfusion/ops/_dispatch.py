@@ -1,12 +1,14 @@
 """The table of operators and their backends. Every call passes through it."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from fastfusion import backend
 
@@ -15,6 +17,21 @@ Observer = Callable[["Operator", str, tuple[Any, ...], dict[str, Any]], Any]
 
 OPERATORS: dict[str, "Operator"] = {}
 _observer: Observer | None = None
+_PLAIN = (Tensor, torch.nn.Parameter, type(None), float, bool, int, str)
+
+# Checks of sizes leave nothing in a trace. PyTorch silences its own in the same way.
+warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"fastfusion\.(ops|nn)\.")
+
+
+def stand_in(values: Iterable[Any]) -> Tensor | Proxy | None:
+    """The first of `values`, however nested, that acts as a tensor but is no plain one."""
+    for value in values:
+        if type(value) not in _PLAIN:
+            if isinstance(value, (Tensor, Proxy)):
+                return value
+            if isinstance(value, (tuple, list)) and (found := stand_in(value)) is not None:
+                return found
+    return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +56,16 @@ class Operator:
         return ("fused",) if self.cpu is None else ("fused", "cpu")
 
     def choose(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
+        unusual = stand_in((*arguments, *options.values()))
+        if unusual is not None and isinstance(unusual, Proxy):
+            return "as_node"
         limit = self.check(*arguments, **options)
-        return backend.choose(self.name, arguments[0], limit, self.cpu is not None)
+        return backend.choose(self.name, arguments[0], limit, self.cpu is not None, unusual is None)
+
+    def as_node(self, *arguments: Any, **options: Any) -> Proxy:
+        """The reference as one node of a torch.fx graph, whose tracer knows no sizes to go through it with."""
+        proxy: Any = stand_in((*arguments, *options.values()))
+        return proxy.tracer.create_proxy("call_function", self.reference, arguments, options)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         chosen = self.choose(arguments, options)
@@ -57,15 +82,17 @@ class Fusion(Operator):
     """It hands out aliases of a tensor to receive their gradients apart, and a compiled operator may not."""
 
     def choose(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
-        fuses = may_fuse(arguments[0], self.eager_only) and self.check(*arguments, **options) is None
-        return "fused" if fuses else "reference"
+        if isinstance(arguments[0], Proxy):
+            return "as_node"
+        possible = may_fuse(arguments[0], self.eager_only) and stand_in((*arguments, *options.values())) is None
+        return "fused" if possible and self.check(*arguments, **options) is None else "reference"
 
 
 def may_fuse(x: Tensor, eager_only: bool = True) -> bool:
     """Whether operators on x may be fused. `eager_only` needs autograd itself to run their backward pass."""
     if eager_only and (torch.compiler.is_compiling() or not torch.is_grad_enabled()):
         return False
-    return "fusions" not in backend.disabled and backend.takes_kernels(x)
+    return "fusions" not in backend.disabled and type(x) in _PLAIN and backend.takes_kernels(x)
 
 
 @contextmanager

@@ -77,7 +77,9 @@ def _check(x: Tensor, residual: Tensor | None, **per_channel: Tensor | None) -> 
     for name, values in per_channel.items():
         if values is not None:
             check_tensor(name, values, channels, like=x)
-    return "a channel has more than 2^30 values" if x.numel() // x.shape[1] > 2**30 else None
+    # An export takes the reference, and this comparison would bound its batch size.
+    too_large = not torch.compiler.is_exporting() and x.numel() // x.shape[1] > 2**30
+    return "a channel has more than 2^30 values" if too_large else None
 
 
 def check_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> str | None:

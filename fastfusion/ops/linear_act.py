@@ -31,7 +31,7 @@ def linear_act(x: Tensor, weight: Tensor, bias: Tensor, *, gelu: bool = False) -
 def _check(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool) -> str | None:
     check_stack(x, weight, ("O",))
     check_tensor("bias", bias, weight.shape[:-1], like=x)
-    if x.numel() >= 2**30 * x.shape[-1]:
+    if not torch.compiler.is_exporting() and x.numel() >= 2**30 * x.shape[-1]:  # it would bound an export's batch
         return "x has 2³⁰ rows or more"
     return "weight is float64" if weight.dtype == torch.float64 else None
 

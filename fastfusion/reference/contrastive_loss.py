@@ -12,4 +12,4 @@ def contrastive_loss(similarity: Tensor, valid: Tensor | None = None) -> Tensor:
     if valid is not None:
         s = torch.where(valid, s, 1.0)  # costs nothing
     above = s.clamp(min=KNEE)
-    return ((above - s) / KNEE - above.log()).sum() / max(len(s), 1)
+    return ((above - s) / KNEE - above.log()).sum() / torch.ones_like(s.sum(1)).sum().clamp(min=1)

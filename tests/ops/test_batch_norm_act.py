@@ -14,7 +14,7 @@ backends = pytest.mark.parametrize("backend", ["fused", "reference"])
 def test_matches_torchs_batch_norm_through_training_and_evaluation(backend, device):
     original, module = (
         torch.nn.BatchNorm2d(6, momentum=0.3).to(device),
-        nn.BatchNormAct(6, 0.2, momentum=0.3).to(device),
+        nn.BatchNormAct(6, negative_slope=0.2, momentum=0.3).to(device),
     )
     torch.nn.init.normal_(original.weight)
     module.load_state_dict(original.state_dict())
@@ -30,7 +30,10 @@ def test_matches_torchs_batch_norm_through_training_and_evaluation(backend, devi
 @backends
 def test_a_weight_is_that_many_copies(backend, device):
     x, copies = torch.randn(3, 4, 5, device=device, requires_grad=True), torch.tensor([2, 2, 2, 0], device=device)
-    weighted, repeated = nn.BatchNormAct(4, 0.1).to(device), nn.BatchNormAct(4, 0.1).to(device)
+    weighted, repeated = (
+        nn.BatchNormAct(4, negative_slope=0.1).to(device),
+        nn.BatchNormAct(4, negative_slope=0.1).to(device),
+    )
     with use_backend(backend):
         results = weighted(x, sample_weight=torch.tensor([1.0, 0.0, 3.0], device=device))[copies], repeated(x[copies])
     incoming = torch.randn_like(results[0])
@@ -47,7 +50,7 @@ def test_the_input_bias_gets_zeros_in_training(device):
 
 
 def test_the_output_may_be_changed_in_place(device):
-    module, x = nn.BatchNormAct(4, 0.1).to(device), torch.randn(5, 4, device=device, requires_grad=True)
+    module, x = nn.BatchNormAct(4, negative_slope=0.1).to(device), torch.randn(5, 4, device=device, requires_grad=True)
     with use_backend("fused"):
         gradients = [torch.autograd.grad(y.square().sum(), x) for y in (module(x).mul_(-2), module(x) * -2)]
     torch.testing.assert_close(*gradients)

@@ -75,7 +75,7 @@ class Shift(torch.nn.Module):
 
 @pytest.fixture
 def first_fault(device, tmp_path):
-    module = torch.nn.Sequential(nn.BatchNormAct(4, 0.1), Shift()).to(device)
+    module = torch.nn.Sequential(nn.BatchNormAct(4, negative_slope=0.1), Shift()).to(device)
 
     def check(dtype=torch.float32, passes=tmp_path / "passes", samples=2):
         x = torch.zeros(samples, 4, 2, 3, dtype=dtype, device=device, requires_grad=True)

@@ -100,6 +100,9 @@ class PlacedStore:
             channels=store.channels,
         )
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return PlacedStore, (self.store, self.device, self.dtype, self.on_gpu)  # addresses hold only in one process
+
     def constant(self, values: Sequence[float] | np.ndarray, dtype: torch.dtype) -> Tensor:
         return torch.tensor(np.array(values), dtype=dtype, device=self.home)
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -45,6 +45,21 @@ class SkeletonSampler:
             raise ValueError(f"the store's joints and channels are not those of {layout.name}, {clips.format.channels}")
         self.format, self._layout = clips.format, layout
         self._store = PlacedStore(store, device, dtype, resident)
+        self.bodies = np.minimum(store.bodies, self.format.persons)
+        self._place_tables()
+        self._configure(sampling or Sampling())
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Not even the tables: pickling for a worker would move them to shared memory, away from under the extension.
+        return {name: value for name, value in vars(self).items() if name not in ("_tables", "_settings")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._place_tables()
+        self._configure(self.sampling)
+
+    def _place_tables(self) -> None:
+        layout = self._layout
         part_of = {joint: number for number, part in enumerate(layout.parts) for joint in part}
         tables = {
             "parents": layout.parents,
@@ -53,8 +68,6 @@ class SkeletonSampler:
             "centre": layout.centre,
         }
         self._tables = {name: self._store.constant(table, torch.int32) for name, table in tables.items()}
-        self.bodies = np.minimum(store.bodies, self.format.persons)
-        self._configure(sampling or Sampling())
 
     def _configure(self, sampling: Sampling) -> None:
         if sampling.mirror and not self._layout.mirror:

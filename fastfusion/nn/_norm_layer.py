@@ -1,0 +1,80 @@
+"""How tools that look for PyTorch's batch norms find the one inside a `BatchNormAct`.
+
+Were `BatchNormAct` itself such a norm, a tool that replaces it would drop the activation. So it has a child that is
+one. The child holds no state of its own: it reads and writes its owner's, whose state-dict keys therefore stay flat.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastfusion.nn._tools import extended
+from fastfusion.ops.batch_norm_act import normalise
+
+_TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+_SETTINGS = ("num_features", "eps", "momentum", "affine", "track_running_stats", "training")
+_SHARED = frozenset((*_TENSORS, *_SETTINGS))
+
+
+class Borrowing(nn.Module):
+    """Makes a norm use the state of its `owner`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _SHARED and "owner" in self.__dict__:
+            return getattr(self.__dict__["owner"], name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SHARED and "owner" in self.__dict__:
+            setattr(self.__dict__["owner"], name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """For `norm.requires_grad_(False)`. A walk over each module's own parameters still meets each once."""
+        if recurse:
+            yield from self.__dict__["owner"].named_parameters(prefix, False, remove_duplicate)
+        yield from super().named_parameters(prefix, recurse, remove_duplicate)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)}" for name in _SETTINGS[:-1])
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        nn.Module._load_from_state_dict(self, *arguments)  # a batch norm's own would add a key for its counter
+
+
+class NormLayer(Borrowing, nn.BatchNorm2d):
+    """The child until a tool replaces it. It is called only when it has hooks."""
+
+    def __init__(self, owner: nn.Module) -> None:
+        nn.Module.__init__(self)
+        del self.__dict__["training"]
+        self.__dict__["owner"] = owner
+
+    def forward(self, input: Tensor, sample_weight: Tensor | None = None) -> Tensor:
+        norm = self.__dict__["owner"].arguments(input, None, sample_weight)
+        return normalise(input, None, norm._replace(negative_slope=1.0))
+
+
+def adopt(owner: nn.Module, layer: nn.Module) -> nn.Module:
+    """The child that `owner` keeps when a tool gives it `layer`. The state of `layer` becomes the owner's."""
+    if any(isinstance(part, Borrowing) for part in layer.modules()):  # the same child, perhaps wrapped
+        return layer
+    tensors: dict[str, Any] = {name: getattr(layer, name, None) for name in _TENSORS}
+    if tensors["running_mean"] is None:
+        layer.__dict__.setdefault("track_running_stats", False)
+    elif tensors["num_batches_tracked"] is None:  # a frozen norm has no counter, but loads checkpoints that do
+        tensors["num_batches_tracked"] = owner.num_batches_tracked
+    for name, value in tensors.items():
+        for held in (layer._parameters, layer._buffers, owner._parameters, owner._buffers):
+            held.pop(name, None)
+        (owner._parameters if isinstance(value, nn.Parameter) else owner._buffers)[name] = value
+    for name in _SETTINGS:
+        if name in layer.__dict__:
+            setattr(owner, name, layer.__dict__.pop(name))
+    layer.__class__ = NormLayer if type(layer) is nn.BatchNorm2d else extended(Borrowing, type(layer))
+    layer.__dict__["owner"] = owner
+    return layer
