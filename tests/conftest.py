@@ -92,3 +92,21 @@ def trained(clips, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "trained"
     train(out, clips, "epochs=10", "min_steps_per_epoch=8", "model.joint_embedding=true")
     return out
+
+
+@pytest.fixture(scope="session")
+def recordings(tmp_path_factory):
+    """Five subjects' whole recordings of a sensor, with a manifest of spans."""
+    from tests.timelines import write_manifest
+
+    return write_manifest(tmp_path_factory.mktemp("recordings"))
+
+
+@pytest.fixture(scope="session")
+def timeline_run(recordings, tmp_path_factory):
+    """A timeline run that has learned those recordings well. Tests must not change it."""
+    from tests.timelines import train_timeline
+
+    out = tmp_path_factory.mktemp("runs") / "timeline"
+    train_timeline(out, recordings)
+    return out

@@ -21,7 +21,7 @@ def evaluate(
     from fastfusion import training
 
     evaluation = training.evaluate(runs, data, split=split, device=device, precision=precision)
-    notes = evaluation.selection.notes
+    notes = evaluation.notes
     if as_json:
         say_json({split: evaluation.scores(), "notes": notes, "predictions": evaluation.predictions()})
         return

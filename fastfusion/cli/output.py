@@ -7,7 +7,8 @@ from typing import Any
 
 from fastfusion.files import counted, printable
 
-_SCORES = {"top1": "top-1", "top5": "top-5", "macro_f1": "macro-F1"}
+_SCORES = {"top1": "top-1", "top5": "top-5", "macro_f1": "macro-F1", "segment_f1": "segment F1"}
+_SCORES |= {"frame_accuracy": "frames right"}
 
 
 def say(line: str) -> None:
@@ -23,8 +24,14 @@ def score_lines(title: str, scores: Mapping[str, Any]) -> Iterator[str]:
     figures = [
         f"{name} {scores[key]:.1%}" + (f" ± {100 * deviation[key]:.1f}" if deviation else "")
         for key, name in _SCORES.items()
+        if key in scores
     ]
+    if (alarms := scores.get("false_alarms_per_minute")) is not None:
+        spread = f" ± {deviation['false_alarms_per_minute']:.2f}" if deviation else ""
+        figures.append(f"{alarms:.2f}{spread} false alarms a minute")
     clips = f" on {counted(scores['clips'], 'clip')}" if "clips" in scores else ""
+    if "recordings" in scores:
+        clips = f" on {counted(scores['segments'], 'segment')} in {counted(scores['recordings'], 'recording')}"
     yield f"{title}: {', '.join(figures)}{clips}"
     if "without_duplicates" in scores:
         yield from score_lines("  without copies of training clips", scores["without_duplicates"])

@@ -36,7 +36,9 @@ def predict(
     fps: Annotated[
         float | None, typer.Option(help="The rate of files without a time column. Default: the run's, or 30.")
     ] = None,
-    threshold: Annotated[float | None, typer.Option(help="No label for a less confident window. Default: 0.5.")] = None,
+    threshold: Annotated[
+        float | None, typer.Option(help="No label below this confidence. Default: 0.5, or a timeline run's own.")
+    ] = None,
     device: DeviceOption = "auto",
     precision: PrecisionOption = "float32",
     as_json: JsonOption = False,
@@ -53,7 +55,7 @@ def predict(
     predictor = training.Predictor(run, *(others or []), device=device, precision=precision)
     given: dict[str, Any] = {"window": window, "stride": stride, "fps": fps, "threshold": threshold}
     given = {name: value for name, value in given.items() if value is not None}
-    if sliding or given:
+    if sliding or given or predictor.tasks[0].timeline:
         _label_recordings(training.SlidingWindow(predictor, **given), clips, as_json)
     else:
         _label_clips(predictor, clips, as_json)
@@ -92,6 +94,13 @@ def _label_recordings(slider: "SlidingWindow", recordings: NamedClips, as_json: 
         say_json([_row(name, span) for name, spans in scanned for span in spans])
     for name, spans in () if as_json else scanned:
         say(f"{name}:")
+        if slider.predictor.tasks[0].timeline:
+            for span in spans:
+                what = f"no label: {span.reason}" if span.reason else f"{span.label} ({span.confidence:.1%})"
+                say(f"  {span.start:7.2f} s to {span.end:7.2f} s  {what}")
+            if not spans:
+                say("  No action was found.")
+            continue
         for span in merge_spans(spans):
             say(f"  {span.start:7.2f} s to {span.end:7.2f} s  {span.label} ({span.confidence:.1%})")
         if summary := without_label([span.reason for span in spans], "window"):

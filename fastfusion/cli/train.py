@@ -25,11 +25,14 @@ def train(
     streams: Annotated[bool, typer.Option("--streams", help="Train and ensemble the four skeleton streams.")] = False,
     seeds: SeedsOption = 1,
     folds: Annotated[bool, typer.Option("--folds", help="Test on each subject in turn.")] = False,
+    timeline: Annotated[
+        bool, typer.Option("--timeline", help="Learn from whole recordings, their idle stretches included.")
+    ] = False,
 ) -> None:
     """Train a model, then evaluate it and write a report."""
     from fastfusion import training
 
-    loaded = training.load_recipe(recipe, overrides or [])
+    loaded = training.load_recipe(recipe, [*(overrides or []), *["timeline.enabled=true"] * timeline])
     with stopping_cleanly(recipe, loaded.batch_size):
         results = training.train(loaded, data, out, resume=resume, seeds=seeds, folds=folds, streams=streams)
     _show(results)

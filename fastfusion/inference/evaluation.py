@@ -11,10 +11,14 @@ import numpy as np
 from fastfusion.errors import InputError
 from fastfusion.inference import metrics
 from fastfusion.inference.classifier import Ensemble, first_reasons, without_label
+from fastfusion.inference.predictor import Predictor
+from fastfusion.inference.timelines.evaluation import TimelineEvaluation, evaluate_timelines
+from fastfusion.inference.timelines.segmenter import Segmenter
+from fastfusion.inference.window_reader import WindowReader
 from fastfusion.runs.folder import Run, open_runs
 from fastfusion.runs.selection import SPLIT_KEYS, Data, Selection, Split, select_clips
 from fastfusion.runtime.distributed import World, join_world
-from fastfusion.runtime.hardware import Precision, choose_dtype
+from fastfusion.runtime.hardware import Precision
 from fastfusion.settings import check_choice
 
 
@@ -25,6 +29,10 @@ class Evaluation:
     logits: np.ndarray
     ablated_logits: dict[str, np.ndarray]
     reasons: Sequence[str | None] = ()  # for each clip, why `predict` gives it no label
+
+    @property
+    def notes(self) -> list[str]:
+        return self.selection.notes
 
     def scores(self) -> dict[str, Any]:
         labels, original = self.selection.labels, ~self.selection.duplicated
@@ -52,10 +60,11 @@ def evaluate(
     split: Split = "test",
     device: str = "auto",
     precision: Precision = "float32",
-) -> Evaluation:
+) -> Evaluation | TimelineEvaluation:
     """Scores one run, or the ensemble of several, on the data that it trained on or on `data`.
 
-    Under `torchrun` the processes share the clips, and each returns the whole result.
+    A timeline run is scored on whole recordings. Under `torchrun` the processes share the clips, and each returns
+    the whole result.
     """
     check_choice("split", split, SPLIT_KEYS)
     opened = open_runs([runs] if isinstance(runs, str | Path) else runs)
@@ -65,12 +74,12 @@ def evaluate(
 
 def evaluate_runs(
     runs: list[Run], data: Data, split: Split, world: World, precision: Precision, *, mend: bool = False
-) -> Evaluation:
+) -> Evaluation | TimelineEvaluation:
     """Every clip is scored by its likeliest class, so that no score gains from leaving out the hard ones.
 
     Without `mend` the clips stay as the run's own test saw them.
     """
-    ensemble = Ensemble(runs, world.device, choose_dtype(precision, world.device))
+    predictor = Predictor(*runs, device=str(world.device), precision=precision)
     selections = [select_clips(run, data, split) for run in runs]
     for run, selection in zip(runs, selections, strict=True):
         if selection.names != selections[0].names:
@@ -78,13 +87,15 @@ def evaluate_runs(
                 f"{run.folder}: its {split} clips differ from those of {runs[0].folder}, "
                 "so one may have trained on the other's"
             )
+    if runs[0].task.timeline:
+        return evaluate_timelines(Segmenter(WindowReader(predictor, None)), selections[0], world)
     screened = [run.task.profile.screen(s.dataset, s.clips, mend=mend) for run, s in zip(runs, selections, strict=True)]
     reasons = first_reasons([own for _, own in screened])
     notes = [*selections[0].notes, *screened[0][0].notes[len(selections[0].dataset.notes) :]]
     if summary := without_label(reasons, "clip"):
         notes += [summary, "The scores count such a clip by its likeliest class."]
     selections = [replace(s, dataset=mended, notes=notes) for s, (mended, _) in zip(selections, screened, strict=True)]
-    return replace(evaluate_selections(ensemble, selections, world), reasons=reasons)
+    return replace(evaluate_selections(predictor.ensemble, selections, world), reasons=reasons)
 
 
 def evaluate_selections(ensemble: Ensemble, selections: list[Selection], world: World) -> Evaluation:

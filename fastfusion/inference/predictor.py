@@ -15,7 +15,7 @@ from fastfusion import data
 from fastfusion.data.loading import notes as wording
 from fastfusion.errors import InputError
 from fastfusion.inference.classifier import Ensemble, first_reasons, without_label
-from fastfusion.runs.folder import open_runs
+from fastfusion.runs.folder import Run, open_runs
 from fastfusion.runtime.hardware import Precision, choose_device, choose_dtype
 
 RawClip = str | Path | np.ndarray | Mapping[str, Any]
@@ -46,7 +46,7 @@ class Predictor:
     probabilities do not depend on the other clips of a call. `precision="auto"` is faster on a GPU.
     """
 
-    def __init__(self, *runs: str | Path, device: str = "auto", precision: Precision = "float32") -> None:
+    def __init__(self, *runs: str | Path | Run, device: str = "auto", precision: Precision = "float32") -> None:
         chosen = choose_device(device)
         self.ensemble = Ensemble(open_runs(runs), chosen, choose_dtype(precision, chosen))
         self.classes = self.ensemble.classes
@@ -59,6 +59,8 @@ class Predictor:
         return self.predict_many([clip])[0]
 
     def predict_many(self, clips: Iterable[RawClip]) -> list[Prediction]:
+        if self.tasks[0].timeline:
+            raise InputError("this run was trained with --timeline; give whole recordings to a SlidingWindow")
         clips = [clips] if isinstance(clips, str | Path | Mapping) else clips
         return self.judge([self.by_modality(clip) for clip in clips])
 
@@ -90,6 +92,14 @@ class Predictor:
         predictions = [prediction for chunk in chunks for prediction in self._judge(chunk, window_rate, counts)]
         self.notes = list(dict.fromkeys([*(note for own in counts for note in wording.anomalies(own)), *self.notes]))
         return predictions
+
+    def repairs(self, clip: dict[str, Any], window_rate: float) -> list[str]:
+        """The notes that `judge` would give for one clip, without running the model."""
+        notes, mends = [], []
+        for task, own in zip(self.tasks, self._read([clip], window_rate), strict=True):
+            notes += wording.anomalies(own.anomalies)
+            mends += task.profile.screen(own, np.arange(1), any_length=True)[0].notes
+        return list(dict.fromkeys([*notes, *mends]))
 
     def _judge(
         self, clips: list[dict[str, Any]], window_rate: float | None, counts: list[Counter[str]]

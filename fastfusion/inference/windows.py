@@ -7,15 +7,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastfusion.data import Recording, Signal, Video
+from fastfusion.data import ClipFormat, Recording, Signal, Video
 from fastfusion.data.cleaning.timing import clock_of
 from fastfusion.data.core.limits import MAX_FRAMES
 from fastfusion.data.datasets.spans import clock_zero
 from fastfusion.data.formats.signals import combine
 from fastfusion.errors import InputError
 
+TIMED = ("skeleton", "inertial")  # the first that a run reads sets the time
+USUAL_FPS = 30.0
 _LONGEST_FRAME = 4  # usual steps; a camera may slow down this much, and what is longer is a gap
 _ROUNDING = 0.25  # of a step, by which a file's times may be off
+
+
+@dataclass(frozen=True)
+class Span:
+    """Seconds on the file's clock, or else from the first frame. Where `label` is None, `reason` says why."""
+
+    start: float
+    end: float
+    label: str | None
+    confidence: float
+    reason: str | None = None
 
 
 class Length(NamedTuple):
@@ -84,7 +97,9 @@ class Timeline:
         parts: dict[str, Any] = {}
         first, last = np.searchsorted(self.positions, [start - _ROUNDING, end - _ROUNDING])
         if (main := self.tracks.get(self.main)) and last > first:
-            part, steps = main.cut(first, last), np.diff(self.positions[first:last], append=end)
+            # Without `whole`, since cleaning would go over all of that again for each batch of windows.
+            part = replace(main.cut(first, last), whole=None)
+            steps = np.diff(self.positions[first:last], append=end)
             if np.where(steps > _LONGEST_FRAME, 1, steps) @ _seen(self.main, part.values) >= (end - start) / 2:
                 parts[self.main] = part
                 # The model aligns by relative time, so the others must leave out a gap at either end too.
@@ -94,7 +109,7 @@ class Timeline:
                 parts[modality] = replace(track, start=start / self.length, end=end / self.length)
             elif modality != self.main:
                 first, last, expected = self._rows(track, start, end)
-                part = replace(track.cut(first, last), times=None)
+                part = replace(track.cut(first, last), times=None, whole=None)
                 if last > first and _seen(modality, part.values).sum() >= max(expected, last - first) / 2:
                     parts[modality] = part
         return parts
@@ -111,6 +126,43 @@ class Timeline:
         bounds = (self.clock[0] if one_clock else sensor.times[0]) + np.array([start, end]) / self.rate
         first, last = np.searchsorted(sensor.times, bounds - 1e-6)
         return first, last, (bounds[1] - bounds[0]) * (sensor.frames - 1) / (sensor.times[-1] - sensor.times[0])
+
+
+class Rates(NamedTuple):
+    """The frames a second of a run's `main` modality.
+
+    Attributes:
+        known: that of the training data, if the run knows it.
+        fps: that of a recording without a clock.
+    """
+
+    main: str
+    known: float | None
+    fps: float
+
+    @staticmethod
+    def of(form: ClipFormat, main: str, fps: float | None) -> "Rates":
+        if main == "skeleton":
+            return Rates(main, form.frame_rate, fps or form.frame_rate or USUAL_FPS)
+        return Rates(main, form.inertial_rate if form.inertial_clock else None, fps or form.inertial_rate)
+
+    @property
+    def training(self) -> float:
+        return self.known or self.fps
+
+    def of_training(self, timeline: Timeline) -> float:
+        """A sensor file with a clock has been read at the run's rate."""
+        return timeline.rate if self.main == "inertial" and timeline.clock is not None else self.training
+
+    def pace(self, timeline: Timeline) -> float:
+        """The recording's frames for each frame of the training data."""
+        return timeline.rate / self.of_training(timeline)
+
+    def as_in_training(self, timeline: Timeline, clip: dict[str, Any]) -> dict[str, Any]:
+        """A window that cleaning brings to the training rate."""
+        if self.main in clip and timeline.clock is None and self.fps != self.training:
+            return clip | {self.main: at_rate(self.main, clip[self.main], self.fps, self.training)}
+        return clip
 
 
 def at_rate(modality: str, recording: Recording, rate: float, training_rate: float) -> Recording:

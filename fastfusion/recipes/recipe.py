@@ -10,7 +10,19 @@ from fastfusion.errors import InputError
 from fastfusion.recipes.layers import Layer, Recorded
 from fastfusion.recipes.optimizer import OptimizerSettings
 from fastfusion.runtime.hardware import Precision
-from fastfusion.settings import Count, Fraction, Idle, Natural, NonNegative, Settings, build, flatten, merge, toml_value
+from fastfusion.settings import (
+    Count,
+    Fraction,
+    Idle,
+    Natural,
+    NonNegative,
+    Positive,
+    Settings,
+    build,
+    flatten,
+    merge,
+    toml_value,
+)
 
 
 class NoEffectError(InputError):
@@ -28,6 +40,20 @@ class DataSettings(LoadOptions):
     def idle_keys(self) -> Iterator[Idle]:
         if self.test_subjects:
             yield Idle("test_share", "beside test_subjects", ("test_subjects",))
+
+
+@dataclass(frozen=True)
+class TimelineSettings(Settings):
+    """docs/timelines.md describes each key."""
+
+    enabled: bool = False
+    idle: tuple[str, ...] = ("idle", "none", "null", "background")
+    window: str | None = None
+    stride: str | None = None
+    windows_per_span: Positive = 2.0
+
+    def is_idle(self, label: str) -> bool:
+        return label.casefold() in {name.casefold() for name in self.idle}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +81,7 @@ class Recipe(Settings):
     checkpoint_seconds: NonNegative = 120.0
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     data: DataSettings = field(default_factory=DataSettings)
+    timeline: TimelineSettings = field(default_factory=TimelineSettings)
     model: Any
     input: Any
 

@@ -64,11 +64,13 @@ class Run(Trained):
         return model.eval()
 
 
-def open_runs(folders: Iterable[str | Path]) -> list[Run]:
+def open_runs(folders: Iterable[str | Path | Run]) -> list[Run]:
     """The runs in `folders`, where the folder of a series stands for all its members."""
-    runs = []
-    for folder in (Path(folder).expanduser() for folder in folders):
-        if (folder / SERIES).exists():
+    runs: list[Run] = []
+    for given in folders:
+        if isinstance(given, Run):
+            runs.append(given)
+        elif ((folder := Path(given).expanduser()) / SERIES).exists():
             runs += open_runs(folder / member for member in _members(folder))
         else:
             runs.append(Run.open(folder))

@@ -23,6 +23,7 @@ from fastfusion.runs.given_data import as_if_loaded
 from fastfusion.runs.seen import seen_clips
 from fastfusion.runs.split_record import SPLITS, SplitRecord
 from fastfusion.tasks import task_class
+from fastfusion.tasks.timeline import IDLE
 
 _NO_CLIPS = np.empty(0, dtype=np.int64)
 
@@ -61,6 +62,8 @@ def load_data(
 
     If `given` is a dataset, it takes the place of the recipe's path.
     """
+    if recipe.timeline.enabled and (isinstance(given, Dataset) or recipe.data.path is None):
+        raise InputError("a timeline is read from the files of whole recordings: give --data PATH")
     if isinstance(given, Dataset):
         return as_if_loaded(given, recipe.data, task_class(recipe.task).modalities_to_load(recipe), clip_format)
     if recipe.data.path is None:
@@ -70,13 +73,18 @@ def load_data(
                     raise InputError(f"'data.{key}' does not apply to the synthetic data; give --data PATH")
             return data.synthetic()
         raise InputError("this recipe needs data: give --data PATH")
-    options = {key.name: getattr(recipe.data, key.name) for key in dataclasses.fields(data.LoadOptions)}
-    options["test_share"], options["layout"] = 0, options["layout"] or layout
-    options["modalities"] = task_class(recipe.task).modalities_to_load(recipe)
-    if clip_format is not None:
-        options["layout"] = None  # the format holds it, and a layout's file may be gone by now
+    # A format holds its layout, and a layout's file may be gone by now.
+    options = load_options(recipe, None if clip_format else recipe.data.layout or layout)
     with reading_bar() if os.environ.get("RANK", "0") == "0" else nullcontext() as progress:
-        return data.load(recipe.data.path, format=clip_format, progress=progress, **options)
+        return data.load(recipe.data.path, options, format=clip_format, progress=progress)
+
+
+def load_options(recipe: Recipe, layout: str | Layout | None = None) -> data.LoadOptions:
+    """The recipe's, with no test split held out."""
+    options = {key.name: getattr(recipe.data, key.name) for key in dataclasses.fields(data.LoadOptions)}
+    options["test_share"], options["layout"] = 0, layout
+    options["modalities"] = task_class(recipe.task).modalities_to_load(recipe)
+    return data.LoadOptions(**options)
 
 
 def with_data_path(recipe: Recipe, path: Data) -> Recipe:
@@ -202,7 +210,8 @@ def select_clips(run: Run, data: Data, split: Split) -> Selection:
         duplicated = np.zeros(len(clips), bool)
     if not clips.size:
         raise InputError(f"{dataset.origin}: has no {split} clips for {run.folder}. {' '.join(notes)}")
-    labels = places_in(run.task.classes, dataset.classes)[dataset.labels[clips]]
+    names = [IDLE if run.task.timeline and recipe.timeline.is_idle(name) else name for name in dataset.classes]
+    labels = places_in(run.task.classes, names)[dataset.labels[clips]]
     if (labels < 0).any():
         unknown = dataset.classes[dataset.labels[clips][labels.argmin()]]
         raise InputError(f"{dataset.origin}: has the class '{unknown}', which {run.folder} does not know")

@@ -19,6 +19,7 @@ from fastfusion.nn import fold_batch_norms
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.settings import flatten
 from fastfusion.tasks.profile import Profile, learn_profile
+from fastfusion.tasks.timeline import TimelinePlan
 
 Inputs = dict[str, Tensor]
 """What a model takes. The first dimension of each clip's data is the batch."""
@@ -108,6 +109,11 @@ class Task(ABC):
         return {}
 
     @property
+    def timeline(self) -> TimelinePlan | None:
+        """None unless the run learned from whole recordings."""
+        return TimelinePlan(**self.facts["timeline"]) if "timeline" in self.facts else None
+
+    @property
     def ensemble_weight(self) -> float:
         return 1.0
 
@@ -126,6 +132,7 @@ class Task(ABC):
         inputs = flatten(self.recipe.input, "input.")
         fixed = {key: v for key, v in inputs.items() if not (_FREE_INPUT_KEYS | unread) & set(key.split("."))}
         fixed |= {key: value for key, value in self.meaning().items() if not key.startswith("data.")}
+        fixed["timeline.enabled"] = self.recipe.timeline.enabled
         return json.loads(json.dumps(fixed))
 
     def notes(self, dataset: Dataset, clips: np.ndarray) -> list[str]:

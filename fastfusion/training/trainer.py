@@ -13,6 +13,7 @@ from fastfusion.errors import InputError
 from fastfusion.files import counted
 from fastfusion.inference.classifier import Ensemble
 from fastfusion.inference.evaluation import Evaluation, evaluate_selections
+from fastfusion.inference.timelines.evaluation import TimelineEvaluation
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.runs.folder import CHECKPOINT, METRICS, MODEL, RECIPE, SPLIT, Run, check_vacant, claimed, save_model
 from fastfusion.runs.selection import (
@@ -35,6 +36,7 @@ from fastfusion.training.engine.loop import Loop
 from fastfusion.training.engine.monitor import Monitor
 from fastfusion.training.engine.rehearsal import check_kernels
 from fastfusion.training.finetuning import check_same_sensors, start_from
+from fastfusion.training.timelines.course import Course
 
 # These may differ when a run resumes. The data may move, too: its fingerprint is compared instead.
 _FREE_KEYS = ("description", "device", "cuda_graph", "checkpoint_seconds", "report", "data.path", "data.cache")
@@ -48,45 +50,55 @@ def train_run(
     begun = world.on_leader(lambda: SplitRecord.read(folder / SPLIT) if (folder / SPLIT).exists() else None)
 
     # Everything that the user's input can break comes before the folder is made, so that they can simply try again.
-    task, dataset, lender = prepare(recipe, world, begun, given)
+    dataset, lender = _prepare_data(recipe, world, begun, given)
     if finished := world.on_leader(lambda: _earlier_result(folder, recipe, dataset)):
         monitor.say(f"{folder} is already finished.")
         return finished
     precision = world.on_leader(lambda: saved_precision(folder / CHECKPOINT))
-    learner = build_learner(task, dataset, lender, world, monitor, precision)
-    notes = _notes(learner, dataset)
+    course = Course(recipe, dataset, lender) if recipe.timeline.enabled else None
+    task, lessons = (course.task, course.windows) if course else (_task(recipe, dataset, lender), dataset)
+    learner = build_learner(task, lessons, lender, world, monitor, precision)
+    notes = _notes(learner, dataset) + (course.notes() if course else [])
     for note in notes:
         monitor.say_once(note)
-    notes += check_kernels(learner, dataset, monitor)
+    notes += check_kernels(learner, lessons, monitor)
 
     with ExitStack() as stack:
         world.on_leader(lambda: stack.enter_context(claimed(folder)))
         world.on_leader(lambda: _begin(folder, recipe, dataset, records_of(lender), resume))
         checkpoints = Checkpoints(folder / CHECKPOINT, recipe.checkpoint_seconds)
-        loop = Loop(learner, dataset, checkpoints, checkpoints.restore(learner), monitor)
+        loop = Loop(learner, lessons, checkpoints, checkpoints.restore(learner), monitor)
         monitor.say(_plan(loop))
         loop.run()
-        results = _finish(folder, loop, notes)
+        results = _finish(folder, loop, notes, course)
         world.on_leader(checkpoints.path.unlink)
     return results
 
 
-def prepare(
-    recipe: Recipe, world: World, begun: SplitRecord | None = None, given: Data = None
-) -> tuple[Task, Dataset, Run | None]:
+def prepare(recipe: Recipe, world: World) -> tuple[Task, Dataset, Run | None]:
     """The task, the data as the run will split it, and the run that lends its first weights."""
+    if recipe.timeline.enabled:
+        raise InputError("ablate compares runs on clips; compare timelines with `train --timeline --seeds 3`")
+    dataset, lender = _prepare_data(recipe, world, None, None)
+    return _task(recipe, dataset, lender), dataset, lender
+
+
+def _task(recipe: Recipe, dataset: Dataset, lender: Run | None) -> Task:
+    if len(dataset.classes) < 2:
+        raise InputError(f"{dataset.origin}: has one class, '{dataset.classes[0]}'; training needs at least two")
+    return task_class(recipe.task).for_dataset(recipe, dataset, dataset.splits["train"], lender)
+
+
+def _prepare_data(recipe: Recipe, world: World, begun: SplitRecord | None, given: Data) -> tuple[Dataset, Run | None]:
     if recipe.batch_size % world.size:
         raise InputError(f"batch_size {recipe.batch_size} cannot be shared equally among {world.size} processes")
     family = task_class(recipe.task)
     lender = Run.open(source) if (source := family.lender_folder(recipe)) is not None else None
     lent = lender.task.format.layout if lender else None  # new clips would give another tree than the weights know
     dataset = split_data(recipe, records_of(lender), begun, lent if lent and lent.is_found else None, given)
-    if len(dataset.classes) < 2:
-        raise InputError(f"{dataset.origin}: has one class, '{dataset.classes[0]}'; training needs at least two")
     if lender and not begun:  # a run that an earlier release began may go on
         check_same_sensors(lender, dataset.format)
-    task = family.for_dataset(recipe, dataset, dataset.splits["train"], lender)
-    return task, dataset, lender
+    return dataset, lender
 
 
 def _look_into(folder: Path, recipe: Recipe, resume: bool) -> Recipe:
@@ -174,25 +186,30 @@ def _plan(loop: Loop) -> str:
     return plan + (f", resuming after step {loop.standing.step:,}." if loop.standing.step else ".")
 
 
-def _finish(folder: Path, loop: Loop, notes: list[str]) -> dict[str, Any]:
+def _finish(folder: Path, loop: Loop, notes: list[str], course: Course | None) -> dict[str, Any]:
     learner, standing, world, recipe = loop.learner, loop.standing, loop.world, loop.recipe
     if standing.best_weights:
         learner.result.load_state_dict(standing.best_weights)
     world.copy_from_leader(learner.result)
+    finished = Run(folder, learner.task, learner.result.state_dict())
+    timeline = {"timeline": course.choose_decoding(finished, world)} if course else {}
     world.on_leader(lambda: save_model(folder, learner.task, learner.result))
 
-    finished = Run(folder, learner.task, learner.result.state_dict())
+    dataset = course.dataset if course else loop.dataset
     ensemble = Ensemble([finished], world.device, torch.float32)
     splits: tuple[Split, ...] = ("validation", "test") if recipe.test else ("validation",)
-    evaluations: dict[Split, Evaluation] = {
-        split: evaluate_selections(ensemble, [Selection.of_split(loop.dataset, split)], world)
+    evaluations: dict[Split, Evaluation | TimelineEvaluation] = {
+        split: course.evaluate(finished, split, world)
+        if course
+        else evaluate_selections(ensemble, [Selection.of_split(dataset, split)], world)
         for split in splits
-        if loop.dataset.splits[SPLIT_KEYS[split]].size
+        if dataset.splits[SPLIT_KEYS[split]].size
     }
     results: dict[str, Any] = {
         **{split: evaluation.scores() for split, evaluation in evaluations.items()},
+        **timeline,
         "train": {
-            "clips": len(loop.dataset.splits["train"]),
+            "clips": len(dataset.splits["train"]),
             "steps": standing.step,
             "seconds": standing.seconds,
             "clips_per_second": standing.step * recipe.batch_size / standing.seconds,
@@ -205,7 +222,7 @@ def _finish(folder: Path, loop: Loop, notes: list[str]) -> dict[str, Any]:
         "history": standing.history,
     }
     world.on_leader(lambda: files.write_json(folder / METRICS, results))
-    if recipe.report:
+    if recipe.report and not course:
         from fastfusion.report import write_report  # matplotlib and scikit-learn take seconds to import
 
         shown = evaluations.get("test") or evaluations.get("validation")

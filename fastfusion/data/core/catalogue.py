@@ -15,9 +15,16 @@ class DamagedDatasetError(InputError):
     """Damage that skipping one clip cannot get around."""
 
 
+Whole = Callable[[Collection[str]], tuple[RawClip, dict[str, tuple[int, int]]]]
+"""Reads these modalities of a long recording, and gives by name the frames of its clips in the first of them."""
+
+
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """One clip. `read` is given the modalities that are wanted, of those in `modalities`."""
+    """One clip. `read` is given the modalities that are wanted, of those in `modalities`.
+
+    The clips that are cut from one long recording have the same object as their `whole`.
+    """
 
     name: str
     label: str
@@ -27,6 +34,7 @@ class Entry:
     recording: str | None = None
     split: str | None = None
     possible_subject: str = ""
+    whole: Whole | None = None
 
     def refused(self, message: str) -> "Entry":
         """One that is reported with the damaged clips, and can be skipped as they can."""

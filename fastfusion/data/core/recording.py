@@ -35,6 +35,7 @@ class Recording:
         layout: the one whose joints the file names, if any.
         joint_names: what the file calls its joints, if anything.
         subject: who performs, where the file says.
+        offset: its first frame's place in the recording that it was cut from.
     """
 
     origin: str
@@ -51,6 +52,7 @@ class Recording:
     joint_names: tuple[str, ...] = ()
     whole: "Recording | None" = None
     subject: str = ""
+    offset: int = 0
 
     @property
     def frames(self) -> int:
@@ -60,7 +62,7 @@ class Recording:
         values, tracks = self.values[:, start:end], None if self.tracks is None else self.tracks[:, start:end]
         times = None if self.times is None else self.times[start:end]
         return dataclasses.replace(
-            self, values=values, tracks=tracks, times=times, frame_numbers=None, whole=self.whole or self
+            self, values=values, tracks=tracks, times=times, frame_numbers=None, whole=self.whole or self, offset=start
         )
 
     def with_channels(self, wanted: str) -> "Recording":

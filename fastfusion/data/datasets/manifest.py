@@ -198,6 +198,14 @@ def _catalogue(place: Place, source: Source) -> Catalogue:
         clip = span.cut(read_whole(files, tuple(sorted({clock, *modalities}))))
         return RawClip(**{modality: getattr(clip, modality) for modality in modalities})
 
+    def read_spans(
+        files: Files, spans: dict[str, Span | None], modalities: Collection[str]
+    ) -> tuple[RawClip, dict[str, tuple[int, int]]]:
+        main = "skeleton" if "skeleton" in modalities else "inertial"
+        parts = {name: getattr(read(files, span, [main]), main) for name, span in spans.items()}
+        bounds = {name: (part.offset, part.offset + part.frames) for name, part in parts.items()}
+        return read(files, None, sorted(modalities)), bounds
+
     rows_of_files: dict[Files, list[int]] = defaultdict(list)
     for row in rows:
         rows_of_files[files[row]].append(row)
@@ -206,11 +214,14 @@ def _catalogue(place: Place, source: Source) -> Catalogue:
     # The spans of one recording are kept together, so that it is parsed once.
     for shared, group in rows_of_files.items():
         path = os.path.relpath(str(shared[0][1][0]), source.folder)
+        named: dict[str, Span | None] = {}
+        whole = functools.partial(read_spans, shared, named) if any(spans[row] for row in group) else None
         for row, span in zip(group, Span.of_one_recording([spans[row] for row in group]), strict=True):
             name = path if span is None else f"{path}[{span.start:.12g}:{span.end:.12g}]"
+            named[name] = span
             clip = name, str(labels[row]), dict(shared).keys(), functools.partial(read, shared, span)
             recording = f"line {manifest.table.lines[leaders[row]]}"
-            entries.append(Entry(*clip, subjects[row], recording, manifest.side(row, sides[row])))
+            entries.append(Entry(*clip, subjects[row], recording, manifest.side(row, sides[row]), whole=whole))
     _check_recordings(source, entries)
     entries, rule = describe_sides(source, entries, "manifest")
     ignored = [manifest.header[column] for column in manifest.roles.get("", ()) if manifest.header[column]]

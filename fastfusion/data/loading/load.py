@@ -7,9 +7,11 @@ The cache answers if it can. Otherwise `list_clips` (datasets/) finds the kind o
 import contextlib
 import dataclasses
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fastfusion.data.core.catalogue import Catalogue
 from fastfusion.data.core.clip_format import ClipFormat
 from fastfusion.data.core.options import LoadOptions
 from fastfusion.data.core.sources import close_archives, files_under
@@ -47,13 +49,11 @@ def load(
     path = Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 - links stay as the user sees them
     with blaming(path, ValueError):
         path.stat()
-    layout, reader = options.resolved_layout(), FileReader.of(format or options)
+    layout = options.resolved_layout()
     files, kinds = files_under(path, skip=cache_folder()), known_kinds()
 
     def build(folder: Path | None) -> tuple[Dataset, Stamps]:
-        with contextlib.ExitStack() as open_files:
-            open_files.callback(close_archives)
-            catalogue = list_clips(Place(path, files, options.split, reader, kinds, open_files, options))
+        with open_catalogue(path, files, options, format) as catalogue:
             dependencies = stamps_of(catalogue.dependencies)
             return assemble(path, catalogue, options, format, folder, progress), dependencies
 
@@ -69,3 +69,14 @@ def load(
     if dataset is None:
         dataset, _ = build(None)
     return dataset.with_test_split(options.test_share, options.split_seed)
+
+
+@contextlib.contextmanager
+def open_catalogue(
+    path: Path, files: list[str], options: LoadOptions, format: ClipFormat | None
+) -> Iterator[Catalogue]:
+    """The clips at `path`, which consists of `files`. They can be read until the context ends."""
+    with contextlib.ExitStack() as open_files:
+        open_files.callback(close_archives)
+        reader = FileReader.of(format or options)
+        yield list_clips(Place(path, files, options.split, reader, known_kinds(), open_files, options))

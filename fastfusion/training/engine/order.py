@@ -6,6 +6,8 @@ from fastfusion.recipes.recipe import Recipe
 
 
 def steps_per_epoch(recipe: Recipe, clips: int) -> int:
+    if recipe.timeline.enabled:  # its clips are the windows that were drawn for all the epochs
+        clips //= recipe.epochs
     return max(recipe.passes * clips // recipe.batch_size, recipe.min_steps_per_epoch)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from scipy.special import stdtrit  # scipy.stats would slow the start of every run
 
-_AVERAGED = ("top1", "top5", "macro_f1", "loss")
+_AVERAGED: tuple[str, ...] = ("top1", "top5", "macro_f1", "loss")
+_AVERAGED += ("segment_f1", "segment_precision", "segment_recall", "frame_accuracy", "false_alarms_per_minute")
 CONFIDENCE = 0.95
 
 
@@ -15,9 +16,9 @@ def mean_and_deviation(scores: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Each member counts once, and the deviation is the sample's (n − 1). Inner tables that all have are kept."""
     inner = [key for key in scores[0] if key != "deviation" and all(isinstance(s.get(key), Mapping) for s in scores)]
     summary: dict[str, Any] = {key: mean_and_deviation([score[key] for score in scores]) for key in inner}
-    if "top1" in scores[0]:
-        summary |= {key: statistics.fmean(score[key] for score in scores) for key in _AVERAGED}
-        summary["deviation"] = {key: statistics.stdev(score[key] for score in scores) for key in _AVERAGED}
+    if keys := [key for key in _AVERAGED if isinstance(scores[0].get(key), float)]:
+        summary |= {key: statistics.fmean(score[key] for score in scores) for key in keys}
+        summary["deviation"] = {key: statistics.stdev(score[key] for score in scores) for key in keys}
     return summary
 
 

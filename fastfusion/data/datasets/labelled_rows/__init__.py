@@ -22,6 +22,7 @@ from fastfusion.data.datasets.labelled_rows.runs import (
     open_sheet,
     read_run,
 )
+from fastfusion.data.datasets.labelled_rows.takes import name_of, wholes_of
 from fastfusion.data.datasets.sides import describe_sides, side_named
 from fastfusion.data.formats.names import MODALITY_WORDS, sensor_rank
 from fastfusion.data.formats.registry import FileReader
@@ -113,6 +114,7 @@ def _entries(
 ) -> list[Entry]:
     """The clips of one recording, whose files are joined run by run. `notes` gains the first note of each kind."""
     clips: dict[tuple[Run, int], list[tuple[str, np.ndarray]]] = defaultdict(list)
+    takes = {}
     for name in names:
         sheet = sheet_of(name)
         pick(sheet.table, "label_column", filter(None, [reader.label_column]))
@@ -124,15 +126,17 @@ def _entries(
         who = "" if subject is None else f", and the subjects are in column {sheet.table.name(subject)}"
         notes.setdefault("columns", f"Each run of one label in column {sheet.table.name(label)} is a clip{who}.")
         seen = Counter[Run]()
-        for run, rows in find_runs(sheet, label, subject):
+        runs, takes[name] = find_runs(sheet, label, subject)
+        for run, rows in runs:
             seen[run] += 1
             clips[run, seen[run]].append((name, rows))
     entries = []
-    for (run, _), parts in clips.items():
-        name, rows = parts[0]
+    wholes = wholes_of(reader, sheet_of, list(clips.values()), takes)
+    for ((run, _), parts), whole in zip(clips.items(), wholes, strict=True):
+        name, _ = parts[0]
         entries.append(
             Entry(
-                f"{name}[{rows[0]}:{rows[-1] + 1}]",
+                name_of(parts),
                 run.label,
                 {sheet_of(file).modality for file, _ in parts},
                 functools.partial(read_run, reader, sheet_of, parts),
@@ -142,6 +146,7 @@ def _entries(
                 ),
                 split=_side(sheet_of(name).source, name, run.side),
                 possible_subject=run.possible_subject,
+                whole=whole,
             )
         )
     return entries

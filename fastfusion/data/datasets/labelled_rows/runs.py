@@ -113,8 +113,11 @@ def _check_labels(table: Table, column: int, labels: np.ndarray) -> None:
         raise table.error(-1, column, "the last row sums up the others; remove it")
 
 
-def find_runs(sheet: Sheet, label: int, subject: int | None) -> list[tuple[Run, np.ndarray]]:
-    """Each run with its rows. It also ends where the clock pauses or starts again."""
+def find_runs(sheet: Sheet, label: int, subject: int | None) -> tuple[list[tuple[Run, np.ndarray]], list[np.ndarray]]:
+    """Each run with its rows, and the rows of each take: a stretch without a break, whatever its labels.
+
+    Both end where the clock pauses or starts again.
+    """
     table, columns = sheet.table, sheet.columns
     # A file's name on each row is that of a frame, and does not set it apart from its neighbours.
     sessions = filter(is_steady, (names_in(table, column) for column in columns.roles.get("recording", ())))
@@ -130,19 +133,21 @@ def find_runs(sheet: Sheet, label: int, subject: int | None) -> list[tuple[Run, 
     if moments is not None and (~_changes(moments) & _changes(tracks) & _changes(facts[0])).any():
         rows = np.argsort(tracks.astype(str), kind="stable")  # each body has labels of its own
         ends |= _changes(tracks[rows])
-    for names in facts:
+    for names in facts[1:]:
         ends |= _changes(names[rows])
     if frames is not None:
         ends |= np.diff(frames[rows]) < 0
     if times is not None and len(steps := np.diff(times[rows])):
         ends |= (steps < -LONGEST_STEP_BACK) | (steps > max(_PAUSE, 10 * np.median(steps)))
+    takes = np.split(rows, np.flatnonzero(ends) + 1)
+    ends |= _changes(facts[0][rows])
     if sheet.modality == "inertial" and 2 * ends.sum() > len(rows):
         raise table.error(1, label, "most runs of one label are a single row; are the rows shuffled?")
     starts = np.flatnonzero(np.r_[True, ends])
     others = _possible_subjects(sheet, facts[0], rows, ends) if subject is None else [""] * len(starts)
     parts = zip(np.split(rows, starts[1:]), others, strict=True)
     runs = [(Run._make([*(names[part[0]] for names in facts), other]), part) for part, other in parts]
-    return [(run, part) for run, part in runs if run.label]
+    return [(run, part) for run, part in runs if run.label], takes
 
 
 def _possible_subjects(sheet: Sheet, labels: np.ndarray, rows: np.ndarray, ends: np.ndarray) -> list[str]:

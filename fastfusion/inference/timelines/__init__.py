@@ -1,0 +1,1 @@
+"""Segments with sharp boundaries, from a run that learned from whole recordings."""

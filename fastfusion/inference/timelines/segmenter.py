@@ -1,0 +1,86 @@
+"""A timeline run on a finished recording: the network on each step's window, and then the decoder."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastfusion.errors import InputError
+from fastfusion.inference.predictor import CHUNK, Prediction
+from fastfusion.inference.timelines.decoder import IDLE, Segment, decode
+from fastfusion.inference.timelines.grid import Grid
+from fastfusion.inference.window_reader import WindowReader
+from fastfusion.inference.windows import Span, Timeline
+
+
+@dataclass(frozen=True)
+class Steps:
+    """What the network made of a recording.
+
+    Attributes:
+        probabilities: [steps, states], with NaN where too little was recorded.
+        reasons: for each step, why the run cannot judge its window.
+    """
+
+    grid: Grid
+    seconds: Callable[[float], float]
+    probabilities: np.ndarray
+    reasons: list[str | None]
+    notes: list[str]
+
+
+class Segmenter:
+    def __init__(self, reader: WindowReader, threshold: float | None = None) -> None:
+        plans = [task.timeline for task in reader.predictor.tasks if task.timeline]
+        if len({(plan.window, plan.stride) for plan in plans}) > 1:
+            raise InputError("an ensemble of timeline runs needs the same timeline.window and timeline.stride in each")
+        self.reader, self.plan = reader, plans[0]
+        self.decoding = self.plan.decoding | ({} if threshold is None else {"threshold": threshold})
+
+    def scan(self, timeline: Timeline) -> tuple[list[Span], list[str]]:
+        """The spans and the notes. A stretch that the run cannot judge is a span with a reason and no label."""
+        steps = self.steps(timeline, 0, timeline.length)
+        spans = [
+            self.span(segment, steps.grid, steps.seconds, steps.reasons[round(segment.start) : round(segment.end)])
+            for segment in decode(steps.probabilities, self.decoding)
+        ]
+        return list(filter(None, spans)), self.reader.notes_on(timeline, steps.notes)
+
+    def steps(self, timeline: Timeline, first: float, last: float) -> Steps:
+        rates = self.reader.rates
+        grid = Grid.at_pace(self.plan.window, self.plan.stride, rates.pace(timeline), first, last)
+        probabilities = np.full((grid.steps, len(self.reader.predictor.classes)), np.nan)
+        reasons: list[str | None] = []
+        notes: dict[str, None] = {}
+        for start in range(0, grid.steps, CHUNK):
+            chunk = range(start, min(start + CHUNK, grid.steps))
+            predictions = self.reader.predict([grid.clip(timeline, rates, step) for step in chunk])
+            for step, prediction in zip(chunk, predictions, strict=True):
+                probabilities[step] = row_of(prediction)
+                reasons.append(prediction.reason)
+            notes |= dict.fromkeys(self.reader.notes)
+        return Steps(grid, timeline.seconds, probabilities, reasons, list(notes))
+
+    def actions(self, steps: Steps, decoding: dict[str, Any] | None = None) -> list[Span]:
+        """The spans by the likeliest states, even of windows that are unlike the training data."""
+        segments = decode(steps.probabilities, decoding or self.decoding)
+        return list(filter(None, (self.span(segment, steps.grid, steps.seconds, ()) for segment in segments)))
+
+    def span(
+        self, segment: Segment, grid: Grid, seconds: Callable[[float], float], reasons: Sequence[str | None]
+    ) -> Span | None:
+        """None for idle time. `reasons` are those of the segment's steps, of which most must have none."""
+        start, end = (seconds(grid.position(step)) for step in (segment.start, segment.end))
+        doubts = Counter(filter(None, reasons))
+        if end > start and 2 * doubts.total() > len(reasons):
+            return Span(start, end, None, 0.0, doubts.most_common(1)[0][0])
+        if end <= start or segment.action == IDLE:
+            return None
+        return Span(start, end, self.plan.actions[segment.action], segment.confidence)
+
+
+def row_of(prediction: Prediction) -> np.ndarray:
+    """The probabilities of the states, or NaN for a window with too little in it."""
+    return np.array([*prediction.probabilities.values()] or [np.nan])

@@ -1,0 +1,1 @@
+"""What training on whole recordings adds to training on clips: the windows to learn from, and the decoder."""
