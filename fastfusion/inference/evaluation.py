@@ -13,8 +13,6 @@ from fastfusion.inference import metrics
 from fastfusion.inference.classifier import Ensemble, first_reasons, without_label
 from fastfusion.inference.predictor import Predictor
 from fastfusion.inference.timelines.evaluation import TimelineEvaluation, evaluate_timelines
-from fastfusion.inference.timelines.segmenter import Segmenter
-from fastfusion.inference.window_reader import WindowReader
 from fastfusion.runs.folder import Run, open_runs
 from fastfusion.runs.selection import SPLIT_KEYS, Data, Selection, Split, select_clips
 from fastfusion.runtime.distributed import World, join_world
@@ -88,7 +86,7 @@ def evaluate_runs(
                 "so one may have trained on the other's"
             )
     if runs[0].task.timeline:
-        return evaluate_timelines(Segmenter(WindowReader(predictor, None)), selections[0], world)
+        return evaluate_timelines(predictor, selections[0], world)
     screened = [run.task.profile.screen(s.dataset, s.clips, mend=mend) for run, s in zip(runs, selections, strict=True)]
     reasons = first_reasons([own for _, own in screened])
     notes = [*selections[0].notes, *screened[0][0].notes[len(selections[0].dataset.notes) :]]

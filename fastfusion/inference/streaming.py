@@ -12,9 +12,9 @@ import numpy as np
 from fastfusion.errors import InputError
 from fastfusion.inference.predictor import CHUNK, Predictor, RawClip
 from fastfusion.inference.timelines.live import LiveSegments
-from fastfusion.inference.timelines.segmenter import Segmenter
-from fastfusion.inference.window_reader import Tick, WindowReader
-from fastfusion.inference.windows import Length, Span, Timeline
+from fastfusion.inference.timelines.segmenter import segmenter_of
+from fastfusion.inference.window_reader import WindowReader
+from fastfusion.inference.windows import Length, Span, Tick, Timeline, join
 
 _USUAL_THRESHOLD = 0.5
 
@@ -54,9 +54,9 @@ class SlidingWindow:
         if self._reader.task.timeline:
             if window is not None or stride is not None:
                 raise InputError("a timeline run keeps the window and the stride that it was trained with")
-            segmenter = Segmenter(self._reader, threshold)
+            segmenter = segmenter_of(self._reader, threshold)
             self._live = LiveSegments(segmenter, None if delay is None else Length.parse("delay", delay))
-            self.threshold, self.delay = segmenter.decoding["threshold"], self._live.delay
+            self.threshold, self.delay = segmenter.plan.decoding["threshold"], self._live.delay
             self.window, self.stride = self._live.grid.window, round(self._live.grid.stride)
             return
         if delay is not None:
@@ -72,7 +72,7 @@ class SlidingWindow:
         """The spans of a finished recording. A clip run's last window ends with it."""
         timeline = self._reader.read(recording)
         if self._live:
-            spans, notes = self._live.segmenter.scan(timeline)
+            spans, notes = self._live.segmenter.scan(timeline), self._reader.notes_on(timeline, [])
         else:
             spans, notes = self._scan_windows(timeline)
         self.predictor.notes = self.notes = notes
@@ -131,7 +131,7 @@ class SlidingWindow:
         late = (self._pushed - self.window) % self.stride  # frames since a window last ended
         if self._pushed < self.window or late >= len(ticks):
             return None
-        timeline = self._reader.join(list(self._recent)[-late - self.window :][: self.window])
+        timeline = join(list(self._recent)[-late - self.window :][: self.window], self._reader.rates)
         (span,), end = self._spans(timeline, [(0, self.window)]), self._pushed - late
         return replace(span, start=(end - self.window) / self.fps, end=end / self.fps)
 

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,7 @@ from fastfusion.data.formats.durations import check_durations
 from fastfusion.data.loading.single import read_raw
 from fastfusion.errors import InputError
 from fastfusion.inference.predictor import NOBODY, Prediction, Predictor, RawClip
-from fastfusion.inference.windows import TIMED, Rates, Timeline
-
-Tick = dict[str, np.ndarray]
-"""A live frame of the main modality, with the samples of a sensor that arrived since the previous one."""
+from fastfusion.inference.windows import TIMED, Rates, Tick, Timeline
 
 
 class WindowReader:
@@ -51,17 +48,16 @@ class WindowReader:
             return [{"inertial": sample[None]} for sample in parts.get("inertial", ())]
         return [parts]
 
-    def join(self, ticks: Sequence[Tick]) -> Timeline:
-        tracks = {m: _joined([tick.get(m) for tick in ticks], m, self.main) for m in TIMED}
-        return Timeline({m: t for m, t in tracks.items() if t}, self.main, self.rates.fps, np.arange(len(ticks)), None)
-
     def predict(self, clips: list[dict[str, Any]]) -> list[Prediction]:
-        """For windows at the training rate. One with too little in it has no probabilities."""
-        predictions = self._judge(clips)
-        self.notes = self.predictor.notes
-        # Where cleaning finds nobody, the other modalities may still tell.
-        for row in (row for row, prediction in enumerate(predictions) if prediction.reason == NOBODY):
-            (predictions[row],) = self._judge([{m: part for m, part in clips[row].items() if m != "skeleton"}])
+        notes = []
+
+        def judge(usable: list[dict[str, Any]]) -> list[Prediction]:
+            predictions = self.predictor.judge(usable, self.rates.training)
+            notes.append(self.predictor.notes)
+            return predictions
+
+        predictions = judge_windows(clips, judge, [task.modalities for task in self.predictor.tasks], self.main)
+        self.notes = notes[0]  # a later call only repeats some windows
         return predictions
 
     def notes_on(self, timeline: Timeline, of_windows: list[str]) -> list[str]:
@@ -93,23 +89,20 @@ class WindowReader:
             raise InputError(f"a {modality} frame must end in the shape {expected}, not {np.shape(part)}")
         return array
 
-    def _judge(self, clips: list[dict[str, Any]]) -> list[Prediction]:
-        usable = [all(clip.keys() & task.modalities for task in self.predictor.tasks) for clip in clips]
-        judged = iter(self.predictor.judge(list(itertools.compress(clips, usable)), self.rates.training))
-        empty = "most frames show nobody" if self.main == "skeleton" else "most samples are missing"
-        return [next(judged) if is_usable else Prediction(None, {}, empty) for is_usable in usable]
 
-
-def _joined(parts: list[np.ndarray | None], modality: str, main: str) -> data.Recording | None:
-    """The live frames of one modality, with NaN where the main one had none."""
-    if not (present := [part for part in parts if part is not None]):
-        return None
-    if modality == "inertial":
-        lost = np.full_like(present[0][: int(modality == main)], np.nan)
-        values = np.concatenate([lost if part is None else part for part in parts])[None, :, None]
-    else:
-        values = np.full((max(map(len, present)), len(parts), *present[0].shape[1:]), np.nan, dtype=np.float32)
-        for frame, persons in enumerate(parts):
-            if persons is not None:
-                values[: len(persons), frame] = persons
-    return data.Recording("the live frames", values)
+def judge_windows(
+    clips: list[dict[str, Any]],
+    judge: Callable[[list[dict[str, Any]]], list[Prediction]],
+    needs: Sequence[Sequence[str]],
+    main: str,
+) -> list[Prediction]:
+    """A window gets no probabilities unless it has a modality from each of `needs`."""
+    usable = [all(clip.keys() & modalities for modalities in needs) for clip in clips]
+    judged = iter(judge(list(itertools.compress(clips, usable))))
+    empty = "most frames show nobody" if main == "skeleton" else "most samples are missing"
+    predictions = [next(judged) if is_usable else Prediction(None, {}, empty) for is_usable in usable]
+    # Where cleaning finds nobody, the other modalities may still tell.
+    for row in (row for row, prediction in enumerate(predictions) if prediction.reason == NOBODY):
+        others = {modality: part for modality, part in clips[row].items() if modality != "skeleton"}
+        (predictions[row],) = judge_windows([others], judge, needs, main)
+    return predictions

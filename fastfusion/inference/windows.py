@@ -1,7 +1,7 @@
 """Where a sliding window lies in time, and what each modality of a recording holds there."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,6 +18,9 @@ TIMED = ("skeleton", "inertial")  # the first that a run reads sets the time
 USUAL_FPS = 30.0
 _LONGEST_FRAME = 4  # usual steps; a camera may slow down this much, and what is longer is a gap
 _ROUNDING = 0.25  # of a step, by which a file's times may be off
+
+Tick = dict[str, np.ndarray]
+"""A live frame of the main modality, with the samples of a sensor that arrived since the previous one."""
 
 
 @dataclass(frozen=True)
@@ -180,3 +183,23 @@ def _seen(modality: str, values: np.ndarray) -> np.ndarray:
         return (np.abs(values) > 0).any((0, 2, 3))
     known = np.isfinite(values[0, :, 0])
     return known.mean(1) * known.any(0).all()
+
+
+def join(ticks: Sequence[Tick], rates: Rates) -> Timeline:
+    tracks = {m: _joined([tick.get(m) for tick in ticks], m, rates.main) for m in TIMED}
+    return Timeline({m: t for m, t in tracks.items() if t}, rates.main, rates.fps, np.arange(len(ticks)), None)
+
+
+def _joined(parts: list[np.ndarray | None], modality: str, main: str) -> Recording | None:
+    """The live frames of one modality, with NaN where the main one had none."""
+    if not (present := [part for part in parts if part is not None]):
+        return None
+    if modality == "inertial":
+        lost = np.full_like(present[0][: int(modality == main)], np.nan)
+        values = np.concatenate([lost if part is None else part for part in parts])[None, :, None]
+    else:
+        values = np.full((max(map(len, present)), len(parts), *present[0].shape[1:]), np.nan, dtype=np.float32)
+        for frame, persons in enumerate(parts):
+            if persons is not None:
+                values[: len(persons), frame] = persons
+    return Recording("the live frames", values)

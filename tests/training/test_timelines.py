@@ -58,7 +58,7 @@ def test_the_decoder_is_chosen_without_the_test_recordings_and_kept(recordings, 
 
     def choose(segmenter, truths):
         used.append([truth.subject for truth in truths])
-        return segmenter.decoding | {"threshold": 0.123}
+        return segmenter.plan.decoding | {"threshold": 0.123}
 
     monkeypatch.setattr(course, "choose_decoding", choose)
     train_timeline(tmp_path / "a", recordings, *BRIEF)
@@ -70,7 +70,7 @@ def test_the_decoder_is_chosen_without_the_test_recordings_and_kept(recordings, 
 
 def test_choosing_leaves_a_setting_that_scores_badly(recordings, timeline_run):
     segmenter = training.SlidingWindow(training.Predictor(timeline_run))._live.segmenter
-    segmenter.decoding |= {"idle_bonus": 50}
+    segmenter.plan.decoding["idle_bonus"] = 50
     assert decoding.choose_decoding(segmenter, course_of(recordings)._truths[:1])["idle_bonus"] < 3
 
 

@@ -52,7 +52,8 @@ class Decoder:
         self.steps = 0
         self._weight, self._threshold = decoding["evidence"], decoding["threshold"]
         # Halfway between the network's probabilities, which hide rare states, and likelihoods, which invent them.
-        self._offsets = -0.5 * np.log(np.maximum(decoding["shares"], _LEAST_PROBABILITY))
+        shares = np.array(decoding["shares"])
+        self._offsets = -0.5 * np.log(np.where(shares > 0, shares, 1))
         self._offsets[0] += decoding["idle_bonus"]
         self._follows = np.log(np.maximum(decoding["follows"], 1e-300))
         self._follows[:, 1:] -= decoding["switch_cost"]

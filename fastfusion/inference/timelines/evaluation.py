@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastfusion.inference.classifier import without_label
+from fastfusion.inference.predictor import Predictor
 from fastfusion.inference.timelines.scores import Labelled, score_recordings
-from fastfusion.inference.timelines.segmenter import Segmenter
+from fastfusion.inference.timelines.segmenter import segmenter_of
 from fastfusion.inference.timelines.truth import read_truth
+from fastfusion.inference.window_reader import WindowReader
 from fastfusion.runs.selection import Selection
 from fastfusion.runtime.distributed import World
 
@@ -39,10 +41,12 @@ class TimelineEvaluation:
         ]
 
 
-def evaluate_timelines(segmenter: Segmenter, selection: Selection, world: World) -> TimelineEvaluation:
+def evaluate_timelines(predictor: Predictor, selection: Selection, world: World) -> TimelineEvaluation:
     """On the recordings around the selected clips, which the processes share."""
-    reader, actions = segmenter.reader, segmenter.plan.actions
-    modalities = [modality for modality in reader.predictor.modalities if modality in selection.dataset.modalities]
+    reader = WindowReader(predictor, None)
+    segmenter = segmenter_of(reader)
+    actions = segmenter.plan.actions
+    modalities = [modality for modality in predictor.modalities if modality in selection.dataset.modalities]
     truths = read_truth(
         reader.task.recipe, selection.dataset, selection.clips, actions, [reader.main, *modalities], reader.rates.fps
     )

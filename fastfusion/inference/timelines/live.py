@@ -9,8 +9,7 @@ from fastfusion.inference.predictor import CHUNK
 from fastfusion.inference.timelines.decoder import Decoder, Segment
 from fastfusion.inference.timelines.grid import Grid, padded_window
 from fastfusion.inference.timelines.segmenter import Segmenter, row_of
-from fastfusion.inference.window_reader import Tick
-from fastfusion.inference.windows import Length, Span
+from fastfusion.inference.windows import Length, Span, Tick, join
 
 USUAL_DELAY = 2  # windows
 _MEMORY = 4096  # steps before the delay, within which late evidence can still reveal an action
@@ -25,8 +24,8 @@ class LiveSegments:
     """
 
     def __init__(self, segmenter: Segmenter, delay: Length | None) -> None:
-        self.segmenter, self._reader, self._fps = segmenter, segmenter.reader, segmenter.reader.rates.fps
-        plan, rates = segmenter.plan, segmenter.reader.rates
+        plan, rates = segmenter.plan, segmenter.rates
+        self.segmenter, self._fps = segmenter, rates.fps
         self.grid = grid = Grid.at_pace(plan.window, plan.stride, rates.fps / rates.training)
         frames = delay.frames(self._fps) if delay else USUAL_DELAY * grid.window
         # A step is judged once its window is complete, and an end shows only in the step after it.
@@ -58,7 +57,7 @@ class LiveSegments:
 
     def _begin(self) -> None:
         memory = _MEMORY + math.ceil(self._lag)
-        self._decoder, self._reasons = Decoder(self.segmenter.decoding, memory), deque[str | None](maxlen=memory)
+        self._decoder, self._reasons = Decoder(self.segmenter.plan.decoding, memory), deque[str | None](maxlen=memory)
         self._recent: deque[Tick] = deque(maxlen=self.grid.window)
         self._pushed, self._decided = 0, 0.0  # frames, and steps
         self.current: Span | None = None
@@ -66,12 +65,12 @@ class LiveSegments:
     def _clip(self, step: int) -> dict:
         start, end = self.grid.around(step)
         ticks = list(self._recent)[max(int(start) - self._pushed + len(self._recent), 0) :]
-        first = self._pushed - len(ticks)
-        return padded_window(self._reader.join(ticks), self._reader.rates, start - first, end - first, 0, len(ticks))
+        first, rates = self._pushed - len(ticks), self.segmenter.rates
+        return padded_window(join(ticks, rates), rates, start - first, end - first, 0, len(ticks))
 
     def _advance(self, clips: list[dict]) -> None:
         """Decides after each step, so that the result does not depend on the size of the packets."""
-        for prediction in self._reader.predict(clips):
+        for prediction in self.segmenter.predict(clips):
             self._decoder.push(row_of(prediction))
             self._reasons.append(prediction.reason)
             *closed, last = self._decoder.segments(ended=False, since=self._decided)

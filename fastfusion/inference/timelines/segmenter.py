@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from fastfusion.inference.predictor import CHUNK, Prediction
 from fastfusion.inference.timelines.decoder import IDLE, Segment, decode
 from fastfusion.inference.timelines.grid import Grid
 from fastfusion.inference.window_reader import WindowReader
-from fastfusion.inference.windows import Span, Timeline
+from fastfusion.inference.windows import Rates, Span, Timeline
+from fastfusion.tasks.timeline import TimelinePlan
 
 
 @dataclass(frozen=True)
@@ -28,44 +29,40 @@ class Steps:
     seconds: Callable[[float], float]
     probabilities: np.ndarray
     reasons: list[str | None]
-    notes: list[str]
 
 
+@dataclass(frozen=True)
 class Segmenter:
-    def __init__(self, reader: WindowReader, threshold: float | None = None) -> None:
-        plans = [task.timeline for task in reader.predictor.tasks if task.timeline]
-        if len({(plan.window, plan.stride) for plan in plans}) > 1:
-            raise InputError("an ensemble of timeline runs needs the same timeline.window and timeline.stride in each")
-        self.reader, self.plan = reader, plans[0]
-        self.decoding = self.plan.decoding | ({} if threshold is None else {"threshold": threshold})
+    """`predict` judges windows. It is passed in, so that an exported predictor can use this class as it is."""
 
-    def scan(self, timeline: Timeline) -> tuple[list[Span], list[str]]:
-        """The spans and the notes. A stretch that the run cannot judge is a span with a reason and no label."""
+    plan: TimelinePlan
+    rates: Rates
+    predict: Callable[[list[dict[str, Any]]], list[Prediction]]
+
+    def scan(self, timeline: Timeline) -> list[Span]:
+        """A stretch that the run cannot judge is a span with a reason and no label."""
         steps = self.steps(timeline, 0, timeline.length)
         spans = [
             self.span(segment, steps.grid, steps.seconds, steps.reasons[round(segment.start) : round(segment.end)])
-            for segment in decode(steps.probabilities, self.decoding)
+            for segment in decode(steps.probabilities, self.plan.decoding)
         ]
-        return list(filter(None, spans)), self.reader.notes_on(timeline, steps.notes)
+        return list(filter(None, spans))
 
     def steps(self, timeline: Timeline, first: float, last: float) -> Steps:
-        rates = self.reader.rates
-        grid = Grid.at_pace(self.plan.window, self.plan.stride, rates.pace(timeline), first, last)
-        probabilities = np.full((grid.steps, len(self.reader.predictor.classes)), np.nan)
+        grid = Grid.at_pace(self.plan.window, self.plan.stride, self.rates.pace(timeline), first, last)
+        probabilities = np.full((grid.steps, len(self.plan.decoding["shares"])), np.nan)
         reasons: list[str | None] = []
-        notes: dict[str, None] = {}
         for start in range(0, grid.steps, CHUNK):
             chunk = range(start, min(start + CHUNK, grid.steps))
-            predictions = self.reader.predict([grid.clip(timeline, rates, step) for step in chunk])
+            predictions = self.predict([grid.clip(timeline, self.rates, step) for step in chunk])
             for step, prediction in zip(chunk, predictions, strict=True):
                 probabilities[step] = row_of(prediction)
                 reasons.append(prediction.reason)
-            notes |= dict.fromkeys(self.reader.notes)
-        return Steps(grid, timeline.seconds, probabilities, reasons, list(notes))
+        return Steps(grid, timeline.seconds, probabilities, reasons)
 
     def actions(self, steps: Steps, decoding: dict[str, Any] | None = None) -> list[Span]:
         """The spans by the likeliest states, even of windows that are unlike the training data."""
-        segments = decode(steps.probabilities, decoding or self.decoding)
+        segments = decode(steps.probabilities, decoding or self.plan.decoding)
         return list(filter(None, (self.span(segment, steps.grid, steps.seconds, ()) for segment in segments)))
 
     def span(
@@ -84,3 +81,15 @@ class Segmenter:
 def row_of(prediction: Prediction) -> np.ndarray:
     """The probabilities of the states, or NaN for a window with too little in it."""
     return np.array([*prediction.probabilities.values()] or [np.nan])
+
+
+def segmenter_of(reader: WindowReader, threshold: float | None = None) -> Segmenter:
+    plans = [task.timeline for task in reader.predictor.tasks if task.timeline]
+    return Segmenter(plan_of(plans, threshold), reader.rates, reader.predict)
+
+
+def plan_of(plans: Sequence[TimelinePlan], threshold: float | None = None) -> TimelinePlan:
+    """An ensemble decodes as its first run does."""
+    if len({(plan.window, plan.stride) for plan in plans}) > 1:
+        raise InputError("an ensemble of timeline runs needs the same timeline.window and timeline.stride in each")
+    return replace(plans[0], decoding=plans[0].decoding | ({} if threshold is None else {"threshold": threshold}))

@@ -12,7 +12,7 @@ from fastfusion.files import counted
 from fastfusion.inference.predictor import Predictor
 from fastfusion.inference.timelines.evaluation import TimelineEvaluation, evaluate_timelines
 from fastfusion.inference.timelines.live import USUAL_DELAY
-from fastfusion.inference.timelines.segmenter import Segmenter
+from fastfusion.inference.timelines.segmenter import segmenter_of
 from fastfusion.inference.timelines.truth import Truth, read_truth
 from fastfusion.inference.window_reader import WindowReader
 from fastfusion.inference.windows import TIMED, Length, Rates
@@ -76,7 +76,8 @@ class Course:
     def choose_decoding(self, run: Run, world: World) -> dict[str, Any]:
         """Puts the choice in the task, and returns what metrics.json says of the timeline."""
         truths = self._validation or self._truths
-        decoding = world.on_leader(lambda: choose_decoding(_segmenter(run, world), truths))
+        segmenter = segmenter_of(WindowReader(_predictor(run, world), None))
+        decoding = world.on_leader(lambda: choose_decoding(segmenter, truths))
         self._keep(dataclasses.replace(self._plan, decoding=decoding))
         window, stride = self._plan.window / self._rates.training, self._plan.stride / self._rates.training
         return {
@@ -88,7 +89,7 @@ class Course:
         }
 
     def evaluate(self, run: Run, split: Split, world: World) -> TimelineEvaluation:
-        return evaluate_timelines(_segmenter(run, world), Selection.of_split(self.dataset, split), world)
+        return evaluate_timelines(_predictor(run, world), Selection.of_split(self.dataset, split), world)
 
     def _keep(self, plan: TimelinePlan) -> None:
         self._plan, self.task.facts["timeline"] = plan, dataclasses.asdict(plan)
@@ -122,5 +123,5 @@ class Course:
         return window, stride
 
 
-def _segmenter(run: Run, world: World) -> Segmenter:
-    return Segmenter(WindowReader(Predictor(run, device=str(world.device)), None))
+def _predictor(run: Run, world: World) -> Predictor:
+    return Predictor(run, device=str(world.device))

@@ -50,7 +50,7 @@ def learn_decoding(truths: Sequence[Truth], rates: Rates, actions: int, stride: 
 
 def choose_decoding(segmenter: Segmenter, truths: Sequence[Truth]) -> dict[str, Any]:
     """Tries each of `CHOICES` in turn. The network runs once, and only the decoder is repeated."""
-    truths = _enough(truths, lambda truth: segmenter.plan.stride * segmenter.reader.rates.pace(truth.timeline))
+    truths = _enough(truths, lambda truth: segmenter.plan.stride * segmenter.rates.pace(truth.timeline))
     scanned = [(truth, segmenter.steps(truth.timeline, truth.first, truth.last)) for truth in truths]
 
     def merit(decoding: dict[str, Any]) -> float:
@@ -58,7 +58,7 @@ def choose_decoding(segmenter: Segmenter, truths: Sequence[Truth]) -> dict[str, 
         scores = score_recordings([truth.against(segmenter.actions(own, decoding), names) for truth, own in scanned])
         return scores["segment_f1"] + scores["frame_accuracy"]
 
-    best = segmenter.decoding
+    best = segmenter.plan.decoding
     best_merit = merit(best)
     for key, (_, *others) in CHOICES.items():
         highest, value = max((merit(best | {key: value}), value) for value in others)

@@ -18,7 +18,8 @@ from fastfusion.inference.windows import Rates
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.tasks.timeline import TimelinePlan, states_of
 
-_DISTINCT_WINDOWS = 20_000  # beyond this many they are spaced further apart, though never by more than a stride
+_ENOUGH_WINDOWS = 20_000
+_MOST_BYTES = 1 << 30
 
 
 def draw_windows(
@@ -26,7 +27,7 @@ def draw_windows(
 ) -> Dataset:
     """A dataset of cleaned windows. Its "train" lists the draws of all the epochs, so a window may be there often."""
     grids = [Grid.at_pace(plan.window, plan.stride, rates.pace(t.timeline), t.first, t.last) for t in truths]
-    spacing = np.clip(sum(grid.steps for grid in grids) / _DISTINCT_WINDOWS, 1 / plan.stride, 1)
+    spacing = _spacing(truths, grids, plan)
     candidates = [_candidates(truth, grid, spacing) for truth, grid in zip(truths, grids, strict=True)]
     steps, states, weights = (np.concatenate(column) for column in zip(*candidates, strict=True))
     owners = np.repeat(np.arange(len(truths)), [len(own[0]) for own in candidates])
@@ -55,6 +56,17 @@ def draw_windows(
     }
     fields |= {"names": clips.names, "skeleton": clips.skeleton, "inertial": clips.inertial, "videos": None}
     return dataclasses.replace(dataset, classes=states_of(plan.actions), **fields)
+
+
+def _spacing(truths: Sequence[Truth], grids: Sequence[Grid], plan: TimelinePlan) -> float:
+    """The strides from one window to the next that may be drawn: a frame on little data, and at most one stride unless
+    the windows would take over `_MOST_BYTES`. They never take more than that or than the recordings themselves."""
+    overlap, size = plan.window / plan.stride, 0.0
+    for truth in truths:
+        share = (truth.last - truth.first) / truth.timeline.length
+        size += share * sum(track.values.nbytes for track in truth.timeline.tracks.values())
+    fine = np.clip(sum(grid.steps for grid in grids) / _ENOUGH_WINDOWS, 1 / plan.stride, 1)
+    return float(max(fine, overlap * min(size / _MOST_BYTES, 1)))
 
 
 def _candidates(truth: Truth, grid: Grid, spacing: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
