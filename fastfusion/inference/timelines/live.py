@@ -37,7 +37,7 @@ class LiveSegments:
         self._begin()
 
     def push(self, ticks: list[Tick]) -> None:
-        clips = []
+        clips: list[dict] = []
         for tick in ticks:
             self._recent.append(tick)
             self._pushed += 1

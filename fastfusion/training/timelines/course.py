@@ -50,7 +50,8 @@ class Course:
             raise InputError(f"{dataset.origin}: every training label is one of timeline.idle, so no action is left")
         # Read now, so that a fault in them does not show only after the training.
         self._validation = self._read("val")
-        self._read("test" if recipe.test else "")
+        if recipe.test:
+            self._read("test")
         window, stride = self._lengths(lender.task.timeline if lender else None)
         plan = TimelinePlan(self._actions, window, stride, {})
         self.windows = windows = draw_windows(recipe, dataset, truths, rates, plan)
@@ -95,7 +96,7 @@ class Course:
         self._plan, self.task.facts["timeline"] = plan, dataclasses.asdict(plan)
 
     def _read(self, side: str) -> Sequence[Truth]:
-        if not len(clips := self.dataset.splits.get(side, ())):
+        if not len(clips := self.dataset.splits[side]):
             return []
         return read_truth(self._recipe, self.dataset, clips, self._actions, self._modalities, self._rates.fps)
 
