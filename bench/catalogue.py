@@ -20,6 +20,7 @@ _MODULES: dict[str, tuple[str, str | None]] = {
     "maformer": ("models.maformer", "models.maformer_cpu"),
     "ucfformer": ("models.ucfformer", "models.ucfformer"),
     "live_window": ("models.live_window", "models.live_window"),
+    "converted": ("models.converted", "models.converted"),
     "single_clip": ("models.single_clip", None),
     "first_step": ("models.first_step", None),
     "fusions": ("models.fusions", None),

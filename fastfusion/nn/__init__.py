@@ -7,6 +7,7 @@ from fastfusion.nn.csa import CSA, MAG
 from fastfusion.nn.ftmt import FTMT
 from fastfusion.nn.maa import MAA
 from fastfusion.nn.mcanet import MCANet
+from fastfusion.nn.multihead_attention import MultiheadAttention
 from fastfusion.nn.stacked import AddLayerNorm, LinearAct
 
 __all__ = [
@@ -21,5 +22,6 @@ __all__ = [
     "ConvNormAct",
     "LinearAct",
     "MCANet",
+    "MultiheadAttention",
     "fold_batch_norms",
 ]

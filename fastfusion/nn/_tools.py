@@ -1,12 +1,17 @@
 """What our modules need in order to live with tools that hook, wrap, replace or trace modules."""
 
+from collections.abc import Callable
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn.modules.module import _has_any_global_hook
+
+WHOLE_IN_FX = {"__module__": "torch.nn"}
+"""All that a tracer asks of an instance. Its class keeps its true name."""
 
 
 def is_plain(module: nn.Module | None, kind: type) -> bool:
@@ -28,17 +33,23 @@ def is_plain(module: nn.Module | None, kind: type) -> bool:
     )
 
 
-def keep_whole_in_fx(module: nn.Module, whole: bool = True) -> None:
+def keep_whole_in_fx(module: nn.Module) -> None:
     """Makes torch.fx call `module` as it calls PyTorch's own, so that a traced model still obeys `train` and `eval`."""
-    if whole:
-        vars(module)["__module__"] = "torch.nn"  # all that a tracer asks; the class keeps its true name
-    else:
-        del vars(module)["__module__"]
+    vars(module).update(WHOLE_IN_FX)
 
 
 def where_present(x: Tensor, mask: Tensor | None) -> Tensor:
     """x with zeros for absent tokens. Callers give it to `torch.fx.wrap`, since a traced mask may turn out None."""
     return x if mask is None else torch.where(mask[..., None], x, 0.0)
+
+
+def for_torchscript(forward: Any) -> Callable[..., Any]:
+    """A base class's `forward` as the method `scripted_forward`, since TorchScript cannot follow `super`."""
+    method = FunctionType(
+        forward.__code__, forward.__globals__, "scripted_forward", forward.__defaults__, forward.__closure__
+    )
+    method.__annotations__ = forward.__annotations__
+    return method
 
 
 @cache
@@ -48,7 +59,8 @@ def extended(mixin: type, base: type) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return blank, (mixin, base), self.__getstate__()
 
-    return type(base.__name__, (mixin, base), {"__module__": mixin.__module__, "__reduce_ex__": reduce})
+    members = {"__module__": mixin.__module__, "__reduce_ex__": reduce, "_base": base}
+    return type(base.__name__, (mixin, base), members)
 
 
 def blank(mixin: type, base: type) -> Any:

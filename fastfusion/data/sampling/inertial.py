@@ -1,6 +1,7 @@
 """Ragged sensor clips to standardised windows, in one launch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,10 +47,20 @@ class InertialSampler:
         if rotation and self.channels % 3:
             raise InputError(f"rotating sensors needs x, y, z triples, but there are {self.channels} channels")
         self._store = PlacedStore(clips.inertial, device, dtype, resident)
-        self._mean, self._std = self._store.constant(mean, torch.float32), self._store.constant(std, torch.float32)
-        self._settings = _native.InertialSettings(
-            mean=self._mean.data_ptr(), deviation=self._std.data_ptr(), rotation=rotation, scale=scale, noise=noise
-        )
+        self._scaling = np.array(mean), np.array(std)
+        self._amounts = {"rotation": rotation, "scale": scale, "noise": noise}
+        self._configure()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_tables", "_settings")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._configure()
+
+    def _configure(self) -> None:
+        mean, std = self._tables = [self._store.constant(values, torch.float32) for values in self._scaling]
+        self._settings = _native.InertialSettings(mean=mean.data_ptr(), deviation=std.data_ptr(), **self._amounts)
 
     @property
     def capturable(self) -> bool:
