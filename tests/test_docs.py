@@ -18,6 +18,7 @@ RUNNABLE = [
     ROOT / "README.md",
     *sorted(ROOT.glob("docs/*former.md")),
     ROOT / "docs/graph-networks.md",
+    ROOT / "docs/convert.md",
     ROOT / "docs/multimodal.md",
     ROOT / "docs/recipes.md",
     ROOT / "docs/sampling.md",

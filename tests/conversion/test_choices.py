@@ -135,7 +135,8 @@ def test_a_patched_library_fails_the_check(monkeypatch):
         return forward(self, x, attn_mask, False)
 
     monkeypatch.setattr(timm.layers.Attention, "forward", never_causal)
-    assert "other outputs" in fastfusion.convert(timm.layers.Attention(8, 2)).left[""]
+    module = type("Attention", (timm.layers.Attention,), {})(8, 2)
+    assert "other outputs" in fastfusion.convert(module).left[""]
 
 
 class SelfAttention(nn.Module):
