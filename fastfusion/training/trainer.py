@@ -133,7 +133,7 @@ def build_learner(
     precision: hardware.Precision | None = None,
 ) -> Learner:
     recipe = task.recipe
-    torch.manual_seed(recipe.seed)
+    torch.default_generator.manual_seed(recipe.seed)  # models are built on the CPU, and each step seeds the GPU
     # Also when resuming, because a feed may compute features from the frozen part of these weights.
     model = task.build_model(pretrained=recipe.init_from is None, lender=lender)
     if lender and recipe.init_from is not None:

@@ -30,7 +30,7 @@ class Monitor:
             console=self._console,
             transient=True,
             refresh_per_second=4,
-            disable=not self._console.is_terminal,
+            disable=quiet or not self._console.is_terminal,
         )
         self._said: set[str] = set()
 
