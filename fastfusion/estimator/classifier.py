@@ -32,6 +32,7 @@ NOTES = "estimator.json"
 # All clips train, and nothing is written.
 _FIXED = {
     "report": False,
+    "timeline": {"enabled": False},
     "data": {"path": None, "synthetic": False, "split": None, "test_share": 0, "test_subjects": (), "cache": False},
 }
 # The readers and the loop give advice to someone who has files and a command line.
@@ -159,6 +160,8 @@ class ActionClassifier(ClassifierMixin, BaseEstimator):
         folder = Path(folder).expanduser().absolute()
         run = HeldRun.read(folder)
         with run.predictor(device) as predictor:
+            if predictor.tasks[0].timeline:
+                raise InputError(f"{folder}: is a timeline run, which labels recordings; use training.SlidingWindow")
             labels, saved_axes = sorted(predictor.classes), {}
         if (path := folder / NOTES).exists():
             notes = files.read_json(path)
@@ -199,7 +202,9 @@ class ActionClassifier(ClassifierMixin, BaseEstimator):
         }
         keys = flatten(self.settings or {}) | {key: value for key, value in parameters.items() if value is not None}
         if idle := sorted(keys.keys() & flatten(_FIXED).keys()):
-            raise InputError(f"settings: '{idle[0]}' does not apply, as fit trains on all of X and writes no files")
+            raise InputError(
+                f"settings: '{idle[0]}' does not apply, as fit trains on all of X, as clips, and writes no files"
+            )
         changes: dict[str, Any] = _FIXED
         for dotted, value in keys.items():
             for key in reversed(dotted.split(".")):

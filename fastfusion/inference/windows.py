@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastfusion.data import ClipFormat, Recording, Signal, Video
+from fastfusion.data import ClipFormat, Recording, Signal
 from fastfusion.data.cleaning.timing import clock_of
 from fastfusion.data.core.limits import MAX_FRAMES
 from fastfusion.data.datasets.spans import clock_zero
@@ -108,7 +108,7 @@ class Timeline:
                 # The model aligns by relative time, so the others must leave out a gap at either end too.
                 start, end = self.positions[first], self.positions[last - 1] + 1
         for modality, track in self.tracks.items():
-            if isinstance(track, Video):
+            if not isinstance(track, Recording):  # a Video
                 parts[modality] = replace(track, start=start / self.length, end=end / self.length)
             elif modality != self.main:
                 first, last, expected = self._rows(track, start, end)

@@ -11,7 +11,6 @@ from fastfusion.data.core.recording import Recording
 from fastfusion.data.formats.names import AXES, SENSOR_NAMES, channel_name
 from fastfusion.data.formats.tables.units import QUANTITY, SIZE
 from fastfusion.errors import InputError
-from fastfusion.files import blaming
 
 # Words that make an acceleration another quantity: without gravity, or gravity alone.
 _OTHER_QUANTITY = frozenset({"user", "linear", "lin", "free", "body", "gravity"})
@@ -62,8 +61,10 @@ class FillSamples(Step):
 def fit_inertial(recording: Recording, clip_format: ClipFormat) -> np.ndarray:
     """A copy [T,C], with the format's channels in its order and its units. Refuses a recording of other sensors."""
     samples, wanted = recording.values[0, :, 0], clip_format.sensors
-    with blaming(recording.origin, ValueError):
+    try:
         places = _places(recording.sensors, wanted, samples.shape[1], clip_format.inertial_channels)
+    except ValueError as error:
+        raise InputError(f"{recording.origin}: {error}") from error
     samples = samples.take(places, 1)
     for channel, needed in enumerate(clip_format.sensor_units if recording.sensor_units else ()):
         stated = recording.sensor_units[places[channel]]

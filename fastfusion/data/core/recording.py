@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -50,7 +51,7 @@ class Recording:
     unit: str | None = None
     layout: Layout | None = None
     joint_names: tuple[str, ...] = ()
-    whole: "Recording | None" = None
+    whole: Self | None = None
     subject: str = ""
     offset: int = 0
 

@@ -1,5 +1,7 @@
 """A clip's modalities are aligned by relative time, which is only right if they last equally long."""
 
+from collections.abc import Iterable
+
 from fastfusion.data.core.recording import RawClip, Recording
 from fastfusion.data.formats.video.timeline import timeline
 from fastfusion.errors import InputError
@@ -10,9 +12,7 @@ _SECONDS, _SHARE = 1.0, 0.2
 
 def check_durations(clip: RawClip) -> None:
     """Compares the files that have a clock. Without one, a rate is only nominal."""
-    timed = [own for own in (clip.skeleton, clip.inertial) if own and own.times is not None and own.frames > 1]
-    if len(timed) == 2:
-        _compare(timed[0].origin, _seconds(timed[0]), timed[1].origin, _seconds(timed[1]))
+    timed = check_clocks([clip.skeleton, clip.inertial])
     if timed and (video := clip.rgb) and (share := video.end - video.start) > 0:
         try:
             found = timeline(video.source)
@@ -21,6 +21,14 @@ def check_durations(clip: RawClip) -> None:
         # A video with a frame for each pose is the poses' own, whatever rate it was saved with.
         if not (clip.skeleton and abs(len(found.times) - clip.skeleton.frames / share) <= 2):
             _compare(timed[0].origin, _seconds(timed[0]) / share, video.source, found.seconds)
+
+
+def check_clocks(recordings: Iterable[Recording | None]) -> list[Recording]:
+    """Compares a skeleton with sensors, and returns those that have a clock."""
+    timed = [own for own in recordings if own and own.times is not None and own.frames > 1]
+    if len(timed) == 2:
+        _compare(timed[0].origin, _seconds(timed[0]), timed[1].origin, _seconds(timed[1]))
+    return timed
 
 
 def _seconds(recording: Recording) -> float:

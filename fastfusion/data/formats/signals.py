@@ -102,8 +102,6 @@ def _resample(signal: Signal, start: float, grid: np.ndarray, rate: float) -> np
 
 
 def _on_grid(origin: str, times: np.ndarray, values: np.ndarray, grid: np.ndarray, rate: float) -> np.ndarray:
-    from scipy.ndimage import uniform_filter1d
-
     times, moment, counts = np.unique(np.round(times, 6), return_inverse=True, return_counts=True)
     if 4 * len(times) < len(moment):
         raise InputError(f"{origin}: most rows repeat a time, so the clock is too coarse to resample by")
@@ -112,9 +110,15 @@ def _on_grid(origin: str, times: np.ndarray, values: np.ndarray, grid: np.ndarra
     steps = np.diff(times, append=times[-1])
     usual_step = float(np.median(steps[:-1])) if len(times) > 1 else 1.0
     width = 1 + 2 * min(int(0.5 / (usual_step * rate) + 1e-6), len(times))
-    samples = np.stack([np.interp(grid, times, mean) for mean in uniform_filter1d(means, width, mode="nearest")], 1)
+    samples = np.stack([np.interp(grid, times, mean) for mean in _running_mean(means, width)], 1)
     # Samples within a pause are missing, so that they are counted.
     before = np.maximum(np.searchsorted(times, grid + 1e-6) - 1, 0)
     paused = steps[before] > max(10 * usual_step, _SHORTEST_PAUSE)
     samples[paused & (grid - times[before] > 0.5 / rate)] = np.nan
     return samples
+
+
+def _running_mean(rows: np.ndarray, width: int) -> np.ndarray:
+    """SciPy's `uniform_filter1d` with the mode "nearest", to the bit. An exported predictor has no SciPy."""
+    padded = np.pad(rows, ((0, 0), (width // 2, width // 2)), "edge")
+    return np.cumsum(np.c_[padded[:, :width], padded[:, width:] - padded[:, :-width]], 1)[:, width - 1 :] / width

@@ -36,8 +36,8 @@ def learn_profile(dataset: Dataset, train: np.ndarray) -> dict[str, Any]:
     return profile
 
 
-class Profile:
-    """An empty one, which is what a run of format 1 has, finds nothing unusual."""
+class ClipJudge:
+    """Judges one clip at a time, in plain NumPy. With an empty profile, as in format 1, nothing is unusual."""
 
     def __init__(self, learned: Mapping[str, Any]) -> None:
         self._spreads = {
@@ -45,31 +45,22 @@ class Profile:
             for modality, spreads in learned.items()
         }
 
-    def screen(
-        self, clips: C, indices: np.ndarray, *, any_length: bool = False, mend: bool = True
-    ) -> tuple[C, list[str | None]]:
-        """The clips with what is certain mended, and for each of `indices` the reason to give it no label, if any.
+    def judge(
+        self, clip: dict[str, np.ndarray], form: ClipFormat, *, any_length: bool = False, mend: bool = True
+    ) -> tuple[dict[str, np.ndarray], str | None, str | None]:
+        """The clip with what is certain mended, the reason to give it no label, and a note on the mending.
 
         A cause is certain if undoing it, and nothing else, makes the clip like the training clips in every measure.
         """
-        reasons, skeletons, notes = [], {}, []
-        stores = {modality: getattr(clips, modality) for modality, spreads in self._spreads.items() if spreads}
-        for index in indices:
-            clip = {modality: store[index] for modality, store in stores.items() if store and store.frames[index]}
-            reason = self._reason(clip, clips.format, any_length)
-            if reason and mend and "skeleton" in clip:
-                for skeleton, note in self._mends(clip["skeleton"], clips.format):
-                    if not self._reason(clip | {"skeleton": skeleton}, clips.format, any_length):
-                        reason, skeletons[index] = None, skeleton
-                        notes.append(note)
-                        break
-            reasons.append(reason)
-        if skeletons and clips.skeleton:
-            store = dataclasses.replace(clips.skeleton, values=clips.skeleton.values.copy())
-            for index, skeleton in skeletons.items():
-                store[index][...] = skeleton
-            clips = dataclasses.replace(clips, skeleton=store, notes=[*clips.notes, *dict.fromkeys(notes)])
-        return clips, reasons
+        known = {
+            modality: clip[modality] for modality, spreads in self._spreads.items() if spreads and modality in clip
+        }
+        reason = self._reason(known, form, any_length)
+        if reason and mend and "skeleton" in known:
+            for skeleton, note in self._mends(clip["skeleton"], form):
+                if not self._reason(known | {"skeleton": skeleton}, form, any_length):
+                    return clip | {"skeleton": skeleton}, None, note
+        return clip, reason, None
 
     def _reason(self, clip: Mapping[str, np.ndarray], form: ClipFormat, any_length: bool) -> str | None:
         for modality, values in clip.items():
@@ -92,3 +83,25 @@ class Profile:
             if layout.joint_names != names and sorted(layout.joint_names) == sorted(names):
                 order = [layout.joint_names.index(name) for name in names]
                 yield skeleton[:, :, order], f"Joints in the order of {layout.name} were put in the run's order."
+
+
+class Profile(ClipJudge):
+    def screen(
+        self, clips: C, indices: np.ndarray, *, any_length: bool = False, mend: bool = True
+    ) -> tuple[C, list[str | None]]:
+        """The clips with what is certain mended, and for each of `indices` the reason to give it no label, if any."""
+        reasons, skeletons, notes = [], {}, []
+        stores = {modality: getattr(clips, modality) for modality in self._spreads}
+        for index in indices:
+            clip = {modality: store[index] for modality, store in stores.items() if store and store.frames[index]}
+            clip, reason, note = self.judge(clip, clips.format, any_length=any_length, mend=mend)
+            if note:
+                skeletons[index] = clip["skeleton"]
+                notes.append(note)
+            reasons.append(reason)
+        if skeletons and clips.skeleton:
+            store = dataclasses.replace(clips.skeleton, values=clips.skeleton.values.copy())
+            for index, skeleton in skeletons.items():
+                store[index][...] = skeleton
+            clips = dataclasses.replace(clips, skeleton=store, notes=[*clips.notes, *dict.fromkeys(notes)])
+        return clips, reasons

@@ -1,0 +1,1 @@
+"""The small predictor that `export` writes beside a model, which needs only NumPy and onnxruntime."""
