@@ -30,6 +30,8 @@ def score_lines(title: str, scores: Mapping[str, Any]) -> Iterator[str]:
         spread = f" ± {deviation['false_alarms_per_minute']:.2f}" if deviation else ""
         figures.append(f"{alarms:.2f}{spread} false alarms a minute")
     clips = f" on {counted(scores['clips'], 'clip')}" if "clips" in scores else ""
+    if "top1_low" in scores:
+        clips += f" (95% interval of top-1: {scores['top1_low']:.1%} to {scores['top1_high']:.1%})"
     if "recordings" in scores:
         clips = f" on {counted(scores['segments'], 'segment')} in {counted(scores['recordings'], 'recording')}"
     yield f"{title}: {', '.join(figures)}{clips}"

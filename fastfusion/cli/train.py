@@ -54,3 +54,6 @@ def _show(results: dict[str, Any]) -> None:
             title += ", " + _SERIES[results["series"]].format(len(members))
         for line in score_lines(title, results[split]):
             say(line)
+        if pooled := results[split].get("pooled"):
+            for line in score_lines("All folds, pooled", pooled):
+                say(line)

@@ -35,6 +35,7 @@ class Evaluation:
     def scores(self) -> dict[str, Any]:
         labels, original = self.selection.labels, ~self.selection.duplicated
         scores: dict[str, Any] = metrics.score(self.logits, labels)
+        scores["top1_low"], scores["top1_high"] = metrics.interval(scores["top1"], len(labels))
         if original.any() and not original.all():
             scores["without_duplicates"] = metrics.score(self.logits[original], labels[original])
         if self.ablated_logits:

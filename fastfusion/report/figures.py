@@ -15,7 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fastfusion.files import printable
+from fastfusion.inference.metrics import interval
 from fastfusion.layouts import Layout
+from fastfusion.report.calibration import Calibration
 from fastfusion.report.probes import AttentionSample, Embedding
 
 P = ParamSpec("P")
@@ -87,6 +89,21 @@ def confusion(counts: np.ndarray, classes: Sequence[str]) -> Figure:
         for row, column in np.argwhere(counts):
             colour = "white" if shares[row, column] > 0.55 else "black"
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size=8)
+    return figure
+
+
+@_as_svg
+def reliability(calibration: Calibration) -> Figure:
+    figure = Figure(figsize=(4.6, 4.2))
+    axes = figure.subplots()
+    clips, confidence, accuracy = calibration
+    low, high = np.transpose(list(map(interval, accuracy, clips)))
+    axes.plot([0, 1], [0, 1], color=GREY, linestyle="--")
+    axes.vlines(confidence, low, high, color=BLUE, alpha=0.4)
+    axes.plot(confidence, accuracy, color=BLUE, marker="o", clip_on=False)
+    axes.set(xlabel="confidence", ylabel="top-1", xlim=(0, 1), ylim=(0, 1), aspect="equal")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1, decimals=0))
     return figure
 
 

@@ -222,7 +222,7 @@ def _finish(folder: Path, loop: Loop, notes: list[str], course: Course | None) -
         "history": standing.history,
     }
     world.on_leader(lambda: files.write_json(folder / METRICS, results))
-    if recipe.report and not course:
+    if recipe.report:
         from fastfusion.report import write_report  # matplotlib and scikit-learn take seconds to import
 
         shown = evaluations.get("test") or evaluations.get("validation")

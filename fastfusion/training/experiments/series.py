@@ -8,6 +8,7 @@ from fastfusion import files
 from fastfusion.data import STREAMS
 from fastfusion.errors import InputError
 from fastfusion.inference.evaluation import evaluate_runs
+from fastfusion.inference.pooling import pool
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.runs.folder import METRICS, SERIES, check_vacant, claimed, open_runs
 from fastfusion.runs.selection import SPLIT_KEYS, Data, Split, load_data, subjects_of, with_data_path
@@ -104,7 +105,16 @@ def _train_levels(
         "synthetic": any(member["synthetic"] for member in members.values()),
         "members": {name: {split: member[split] for split in splits} for name, member in members.items()},
     }
+    pooled = None
+    if levels[0].kind == "folds" and "test" in results:
+        data = given or recipe.data.path
+        pooled = pool(evaluate_runs(open_runs([folder / name]), data, "test", world, "float32") for name in members)
+        results["test"]["pooled"] = pooled.scores()
     world.on_leader(lambda: files.write_json(folder / METRICS, results))
+    if pooled and recipe.report:
+        from fastfusion.report import write_folds_report  # matplotlib and scikit-learn take seconds to import
+
+        world.on_leader(lambda: write_folds_report(folder, recipe, pooled, results))
     return results
 
 
