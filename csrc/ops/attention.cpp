@@ -2,10 +2,13 @@
 //
 // Scores are held as [key, query], so a softmax runs down the rows with a query in each lane. A block of queries sees
 // all the keys at once. The backward pass therefore computes the weights again, and needs nothing saved.
+#include <optional>
+
 #include "export.h"
 #include "matrix.h"
 #include "rope.h"
 #include "softmax.h"
+#include "tiny_attention.h"
 
 namespace fastfusion {
 namespace {
@@ -25,6 +28,12 @@ struct Problem {
 
   Index sequences() const { return q.size[0] * q.size[1] * q.size[2]; }
   Index cost() const { return sequences() * (q.size[3] + 8) * (k.size[3] + 8) * q.size[4] / 8; }
+
+  std::optional<TinyProblem> as_tiny() const {
+    const auto [shorter, longer] = std::minmax(q.size[3], k.size[3]);
+    if (!shorter || longer > TinyProblem::kMostTokens || rope.turns() || causal) return {};
+    return TinyProblem{q, k, v, mask, masks_queries, log_betas, scale};
+  }
 };
 
 class Sequence {
@@ -102,7 +111,7 @@ class Sequence {
   Tokens all_keys() const { return {0, keys_, p_.mask != nullptr}; }
   Index keys_seen(Tokens block) const { return p_.causal ? std::min(keys_, block.first + block.count) : keys_; }
   bool present(Index token) const { return p_.mask->bytes()[p_.mask->at(at_.batch, at_.group, token)]; }
-  Scores<false> scores(Index query, Index keys) const { return {weights_[0] + query, keys, weights_.pitch}; }
+  Scores<1> scores(Index query, Index keys) const { return {weights_[0] + query, keys, weights_.pitch}; }
 
   void start(Index sequence) {
     at_ = place(sequence), soon_ = place(sequence + ceil_div(kLanes, std::max<Index>(keys_, 1)));
@@ -170,6 +179,9 @@ void attention_forward(const Pool& pool, const Tensor& q, const Tensor& k, const
                        Index masks_queries, const Tensor& log_betas, const Tensor* rope, double scale, Index causal,
                        const Tensor& out) {
   const Problem problem{q, k, v, mask, bool(masks_queries), log_betas, Rope(rope), float(scale), bool(causal)};
+  if (const auto tiny = problem.as_tiny()) {
+    return each_tiny_task(pool, *tiny, [&](auto& heads, Index task) { heads.forward(task, out); });
+  }
   const Index spans = ceil_div(q.size[3], kSpan);
   for_each_task(pool, problem.sequences() * spans, problem.cost(), [&] {
     return [&, sequence = Sequence(problem)](Index task) mutable { sequence.forward(task / spans, task % spans, out); };
@@ -182,6 +194,10 @@ void attention_backward(const Pool& pool, const Tensor& q, const Tensor& k, cons
                         const Tensor& dout, const Tensor& dq, const Tensor& dk, const Tensor& dv,
                         const Tensor& dbetas) {
   const Problem problem{q, k, v, mask, bool(masks_queries), log_betas, Rope(rope), float(scale), bool(causal)};
+  if (const auto tiny = problem.as_tiny()) {
+    return each_tiny_task(pool, *tiny,
+                          [&](auto& heads, Index task) { heads.backward(task, dout, dq, dk, dv, dbetas); });
+  }
   for_each_task(pool, problem.sequences(), problem.cost(), [&] {
     return [&, sequence = Sequence(problem)](Index task) mutable {
       dbetas.floats()[task] = sequence.backward(task, dout, dq, dk, dv);

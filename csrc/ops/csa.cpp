@@ -38,9 +38,9 @@ void add_scaled(float* __restrict to, float factor, const float* from, Index cou
   for (Index i = 0; i < count; ++i) to[i] += factor * from[i];
 }
 
-Scores<true> softmax(float* values, Index count) {
+Scores<kLanes> softmax(float* values, Index count) {
   std::fill(values + count, values + padded(count), -INFINITY);
-  const Scores<true> scores{values, ceil_div(count, kLanes), kLanes};
+  const Scores<kLanes> scores{values, ceil_div(count, kLanes), kLanes};
   scores.softmax(-INFINITY);
   return scores;
 }
@@ -77,7 +77,7 @@ struct Gradients {
       weights.tap_bias[o] += part.a1[o] * *logit;
       add_scaled(weights.taps + o * kTaps * c, part.a1[o], stencils, kTaps * c);
     }
-    Scores<true>{part.a1, ceil_div(c, kLanes), kLanes}.differentiate(da1);
+    Scores<kLanes>{part.a1, ceil_div(c, kLanes), kLanes}.differentiate(da1);
     add_scaled(weights.shift, 1, da1, c);
   }
 };
@@ -173,14 +173,31 @@ class Group {
     for (Index i = 0; i < line_; i += kLanes) store(line + i, load(line + i) / float(i < rows_ ? height_ : width_));
   }
 
-  // With kSign = -1 this is the transposed stencil.
-  template <int kSign>
-  static INLINE Vec stencil(const float* centre, Index pitch, const float* taps) {
-    Vec rows[3] = {};
-    UNROLLED for (int tap = 0; tap < kTaps; ++tap) {
-      rows[tap / 3] += taps[tap] * load(centre + kSign * ((tap / 3 - 1) * pitch + tap % 3 - 1));
+  using Around = Vec[kTaps];
+
+  // `visit(offset, row, column, the plane's values around there)`. Going down, a step loads only one new row.
+  template <class Visit>
+  INLINE void each_neighbourhood(const float* plane, Visit visit) const {
+    for (Index w = 0, height = height_, width = width_, pitch = x_.pitch; w < width; w += kLanes) {
+      Around around{};
+      UNROLLED for (int i = 0; i < 3; ++i) around[6 + i] = load(plane + w + i - 1);
+      for (Index h = 0, at = w; h < height; ++h, at += pitch) {
+        UNROLLED for (int i = 0; i < 6; ++i) around[i] = around[i + 3];
+        UNROLLED for (int i = 0; i < 3; ++i) around[6 + i] = load(plane + at + pitch + i - 1);
+        visit(at, h, w, around);
+      }
     }
-    return rows[0] + rows[1] + rows[2];
+  }
+
+  // The sum of `start` and the stencil, or the transposed stencil.
+  template <bool kTransposed>
+  static INLINE Vec stencil(Vec start, const Around& around, const float* taps) {
+    Vec rows[3] = {start};
+    UNROLLED for (int tap = 0; tap < kTaps; ++tap) {
+      const Vec term = taps[kTransposed ? kTaps - 1 - tap : tap] * around[tap];
+      rows[tap / 3] = tap == 3 || tap == 6 ? term : rows[tap / 3] + term;
+    }
+    return rows[0] + (rows[1] + rows[2]);
   }
 
   // A tap reads every position but one edge row and one edge column: `visit(tap, row, column)`, with -1 for none.
@@ -211,9 +228,9 @@ class Group {
       const float *x = plane(i), *columns = gates_[i], *rows = columns + rows_;
       float taps[kTaps];
       std::copy_n(part_.stencils + i * kTaps, kTaps, taps);
-      each_vector([&, pitch = x_.pitch](Index at, Index h, Index w) {
-        const Vec u = load(x + at) * (rows[h] * load(columns + w));
-        add_to(logit + at, stencil<1>(x + at, pitch, taps) + channel.gain * channel.centred(u));
+      each_neighbourhood(x, [&](Index at, Index h, Index w, const Around& around) INLINED {
+        const Vec u = around[4] * (rows[h] * load(columns + w));
+        store(logit + at, stencil<false>(load(logit + at) + channel.gain * channel.centred(u), around, taps));
       });
     }
     each_vector([&, width = width_](Index at, Index, Index w) {
@@ -275,11 +292,10 @@ class Group {
   float correlate(Index i, float* dtaps) const {
     const float *x = plane(i), *columns = gates_[i], *rows = columns + rows_, *dlogit = dlogit_.row(0, 0);
     Vec taps[kTaps] = {}, moment{};
-    each_vector([&, pitch = x_.pitch, channel = channels_[i]](Index at, Index h, Index w) {
+    each_neighbourhood(x, [&, channel = channels_[i]](Index at, Index h, Index w, const Around& around) INLINED {
       const Vec g = load(dlogit + at);
-      UNROLLED for (int tap = 0; tap < kTaps; ++tap) taps[tap] +=
-          g * load(x + at + (tap / 3 - 1) * pitch + tap % 3 - 1);
-      moment += g * channel.centred(load(x + at) * (rows[h] * load(columns + w)));
+      UNROLLED for (int tap = 0; tap < kTaps; ++tap) taps[tap] += g * around[tap];
+      moment += g * channel.centred(around[4] * (rows[h] * load(columns + w)));
     });
     UNROLLED for (int tap = 0; tap < kTaps; ++tap) dtaps[tap] += sum(taps[tap]);
     return sum(moment) * channels_[i].inverse_deviation;
@@ -310,7 +326,7 @@ class Group {
 
   void back_through_a2(const Weights& sums) const {
     std::fill(da2_ + c_, da2_ + padded(c_), 0.f);
-    Scores<true>{a2_, ceil_div(c_, kLanes), kLanes}.differentiate(da2_);
+    Scores<kLanes>{a2_, ceil_div(c_, kLanes), kLanes}.differentiate(da2_);
     std::fill_n(&dwindows_[0], kTaps * c_, 0.f);
     for (Index o = 0; o < c_; ++o) {
       sums.tap_bias[o] += da2_[o];
@@ -329,12 +345,11 @@ class Group {
       if (h >= 0) by_row[h] -= dwindows[tap];
       if (w >= 0) by_column[w] -= dwindows[tap];
     });
-    each_vector([&, channel = channels_[i], pitch = x_.pitch, width = width_](Index at, Index h, Index w) {
-      const Vec gates = rows[h] * load(columns + w);
-      const Vec through_u = gates * channel.du(load(x + at) * gates, load(dlogit + at));
-      const Vec through_means = load(by_column + w) + (by_row[h] + everywhere);
-      const Vec dx =
-          load(dy + at) * load(gate + at) + through_u + through_means + stencil<-1>(dlogit + at, pitch, taps);
+    const Channel channel = channels_[i];
+    each_neighbourhood(dlogit, [&, width = width_](Index at, Index h, Index w, const Around& around) INLINED {
+      const Vec gates = rows[h] * load(columns + w), through_means = load(by_column + w) + (by_row[h] + everywhere);
+      const Vec direct = load(dy + at) * load(gate + at) + through_means;
+      const Vec dx = stencil<true>(direct + gates * channel.du(load(x + at) * gates, around[4]), around, taps);
       store(dy + at, first_lanes(width - w) ? dx : Vec{});
     });
     each_window([&](int tap, Index h, Index w) {

@@ -56,25 +56,31 @@ class Planes {
     });
   }
 
+  // Tiles of a vector's worth of columns and of channels. Most are whole, and those test no bounds.
   template <bool kReads>
   INLINE void copy_turned(Elements elements, const Tensor& x, Index start, Index channels) const {
-    const Index width = grid_.width, step = x.stride[3], ahead = ceil_div(64, width) * x.stride[2], plane = this->plane;
+    const Index width = grid_.width, step = x.stride[3], ahead = ceil_div(32, width) * x.stride[2], plane = this->plane;
     for (Index h = 0; h < grid_.height; ++h, start += x.stride[2]) {
-      float* const first = row(0, h);
-      const auto at = [=, tokens = grid_.tokens.data()](Index w, Index c) INLINED {
-        const Index offset = start + tokens[w] * step + c;
-        elements.prefetch(offset + ahead);
-        if (c + kLanes >= channels) elements.prefetch(offset + ahead + channels - c - 1);
-        return offset;
-      };
-      if (kReads) {
-        transpose(
-            width, channels, [=](Index w, Index c) INLINED { return elements.load(at(w, c), channels - c); },
-            [=](Index c, Index w, Vec value) INLINED { store(first + c * plane + w, value); });
-      } else {
-        transpose(
-            channels, width, [=](Index c, Index w) INLINED { return load(first + c * plane + w); },
-            [=](Index w, Index c, Vec value) INLINED { elements.store(at(w, c), channels - c, value); });
+      for (Index w = 0; w < width; w += kLanes) {
+        const Index* const tokens = grid_.tokens.data() + w;
+        const auto copy_tile = [=, first = row(0, h) + w](Index c, Index columns, Index count) INLINED {
+          Vec tile[kLanes];
+          UNROLLED for (Index i = 0; i < kLanes; ++i) {
+            if (kReads) tile[i] = i < columns ? elements.load(start + tokens[i] * step + c, count) : Vec{};
+            else tile[i] = i < count ? load(first + (c + i) * plane) : Vec{};
+            if (i < columns) elements.prefetch(start + tokens[i] * step + c + count - 1 + ahead);
+          }
+          transpose(tile);
+          UNROLLED for (Index i = 0; i < kLanes; ++i) {
+            if (kReads && i < count) store(first + (c + i) * plane, tile[i]);
+            if (!kReads && i < columns) elements.store(start + tokens[i] * step + c, count, tile[i]);
+            if (i < count) __builtin_prefetch(first + (c + i) * plane + kLanes);
+          }
+        };
+        for (Index c = 0; c < channels; c += kLanes) {
+          if (w + kLanes <= width && c + kLanes <= channels) copy_tile(c, kLanes, kLanes);
+          else copy_tile(c, width - w, std::min(kLanes, channels - c));
+        }
       }
     }
   }

@@ -40,7 +40,7 @@ class MapRow {
   }
 
  private:
-  Scores<true> as_scores() const { return {weights_, ceil_div(tokens_, kLanes), kLanes}; }
+  Scores<kLanes> as_scores() const { return {weights_, ceil_div(tokens_, kLanes), kLanes}; }
 
   static Vec tanh(Vec x) {
     const Vec square = x * x;  // near zero the difference below cancels, and the series does not

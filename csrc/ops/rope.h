@@ -19,6 +19,8 @@ class Rope {
     if (table) cos_ = table->floats(), sin_ = cos_ + table->stride[0], channels_ = table->size[2];
   }
 
+  bool turns() const { return cos_; }
+
   // A `direction` of -1 turns back, as a gradient must be.
   INLINE Turn turn(Index token, Index channel, float direction) const {
     if (!cos_) return {false, Vec{}, Vec{}};

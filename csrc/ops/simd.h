@@ -117,6 +117,20 @@ INLINE Vec load(const float* from, Index count) {
   return Vec(load_words(reinterpret_cast<const uint32_t*>(from), count));
 }
 
+// Calls `visit` with the flag as a type, so that it can choose a template.
+template <class Visit>
+void with_constant(bool flag, Visit visit) {
+  flag ? visit(std::true_type{}) : visit(std::false_type{});
+}
+
+// `visit(first, count)` for the vectors of `size` elements. The compiler knows that all but the last are whole.
+template <class Visit>
+INLINE void each_vector(Index size, Visit visit) {
+  Index first = 0;
+  for (; first + kLanes <= size; first += kLanes) visit(first, kLanes);
+  if (first < size) visit(first, size - first);
+}
+
 // Shuffles. Lanes of `b` are numbered after those of `a`.
 
 template <int... kFrom>
@@ -135,16 +149,16 @@ INLINE Vec swap_lanes(Vec value, std::integer_sequence<int, kLane...>) {
 
 INLINE Vec swap_pairs(Vec value) { return swap_lanes<1>(value, Lanes{}); }
 
-// Every lane gets all lanes' values combined.
+// Every lane gets the values combined of its run of 2 · kDistance lanes.
 template <int kDistance = kLanes / 2, class Combine>
 INLINE Vec across(Vec value, Combine combine) {
-  value = combine(value, swap_lanes<kDistance>(value, Lanes{}));
-  if constexpr (kDistance > 1) return across<kDistance / 2>(value, combine);
-  return value;
+  if constexpr (kDistance == 0) return value;
+  else return across<kDistance / 2>(combine(value, swap_lanes<kDistance>(value, Lanes{})), combine);
 }
 
+template <int kDistance = kLanes / 2>
 INLINE Vec sum_across(Vec value) {
-  return across(value, [](Vec a, Vec b) { return a + b; });
+  return across<kDistance>(value, [](Vec a, Vec b) { return a + b; });
 }
 
 INLINE float sum(Vec value) { return sum_across(value)[0]; }

@@ -5,8 +5,8 @@
 
 namespace fastfusion {
 
-// `count` vectors, `step` floats apart. They are one row of scores if kOneRow, and otherwise each lane is a row.
-template <bool kOneRow>
+// `count` vectors, `step` floats apart. A row of scores has the same kRun neighbouring lanes in each.
+template <int kRun>
 struct Scores {
   float* data;
   Index count, step;
@@ -16,7 +16,7 @@ struct Scores {
     const auto [data, count, step] = *this;
     Vec top = splat(log_beta);
     for (Index i = 0; i < count; ++i) top = max(load(data + i * step), top);
-    if (kOneRow) top = across(top, [](Vec a, Vec b) { return max(a, b); });
+    top = across<kRun / 2>(top, [](Vec a, Vec b) { return max(a, b); });
     top = top == -INFINITY ? Vec{} : top;
     Vec total{};
     for (Index i = 0; i < count; ++i) {
@@ -24,7 +24,7 @@ struct Scores {
       store(data + i * step, weight);
       total += weight;
     }
-    total = (kOneRow ? sum_across(total) : total) + exp(log_beta - top);
+    total = sum_across<kRun / 2>(total) + (log_beta == -INFINITY ? Vec{} : exp(log_beta - top));
     const Vec share = 1 / (total == 0 ? splat(1) : total);
     for (Index i = 0; i < count; ++i) store(data + i * step, load(data + i * step) * share);
     return exp(-top) * share;
@@ -35,7 +35,7 @@ struct Scores {
     const auto [data, count, step] = *this;
     Vec mean{};
     for (Index i = 0; i < count; ++i) mean += load(data + i * step) * load(gradient + i * step);
-    if (kOneRow) mean = sum_across(mean);
+    mean = sum_across<kRun / 2>(mean);
     for (Index i = 0; i < count; ++i) {
       store(gradient + i * step, load(data + i * step) * (load(gradient + i * step) - mean));
     }

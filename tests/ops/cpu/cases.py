@@ -50,6 +50,9 @@ def _random(seed):
     options = {name: coin() for name in ("masked", "learned", "causal", "rope")}
     yield beta_attention._case(label, queries, keys + 1, 2 * pairs, heads=heads, **options)
     yield axis_attention._case(label, sizes(3, 6, 20, 3, 70), "time" if coin() else "modality", packed=coin())
+    queries, keys, head_size, heads = sizes(16, 15, 70, 18)
+    options = {"masked": coin(), "learned": coin(), "rope": False}
+    yield beta_attention._case(f"{label}, tiny", queries, keys + 1, head_size, heads=heads, **options)
     *leading, pairs, channels = sizes(3, 5, 70, 3, 20, 40)
     yield pooled_attention._case(label, (*leading, 2 * pairs, channels))
 
