@@ -43,6 +43,9 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma", "-mbmi2"]
+    INSTRUCTION_SETS["avx512"] += [
+        "-mavx512bf16"
+    ]  # compilers use it only where asked, and the kernels ask the CPU first
 KERNEL_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"]
 KERNELS = [
     Extension(

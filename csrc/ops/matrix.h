@@ -1,4 +1,4 @@
-// Small float32 matrices in scratch memory, and their product. Large products are left to PyTorch.
+// Small float32 matrices in scratch memory, and their product.
 #pragma once
 
 #include "parallel.h"
@@ -29,15 +29,18 @@ class Matrix : Floats, public Rows {
 enum class Into { kSet, kAdd };
 
 // Keeps kRows × kVectors sums in registers along the whole depth. Smaller tiles take the rows that are left.
-template <int kRows, int kVectors>
+template <bool kPairs, int kRows, int kVectors>
 void multiply_strip(Rows c, Strided a, Rows b, Index rows, Index depth, Into into) {
   for (; rows >= kRows; rows -= kRows, c.data = c[kRows], a.data += kRows * a.row_step) {
     Vec sums[kRows][kVectors];
     UNROLLED for (int r = 0; r < kRows; ++r) { UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = Vec{}; }
     for (Index k = 0; k < depth; ++k) {
       UNROLLED for (int r = 0; r < kRows; ++r) {
-        const float factor = a.data[r * a.row_step + k * a.column_step];
-        UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * load(b[k] + v * kLanes);
+        const Vec factor = splat(a.data[r * a.row_step + k * a.column_step]);
+        UNROLLED for (int v = 0; v < kVectors; ++v) {
+          const Vec other = load(b[k] + v * kLanes);
+          sums[r][v] = kPairs ? add_pair_products(sums[r][v], factor, other) : sums[r][v] + factor * other;
+        }
       }
     }
     UNROLLED for (int r = 0; r < kRows; ++r) {
@@ -48,24 +51,25 @@ void multiply_strip(Rows c, Strided a, Rows b, Index rows, Index depth, Into int
     }
   }
   if constexpr (kRows > 1) {
-    if (rows) multiply_strip<(kRows > 4 ? 4 : kRows / 2), kVectors>(c, a, b, rows, depth, into);
+    if (rows) multiply_strip<kPairs, (kRows > 4 ? 4 : kRows / 2), kVectors>(c, a, b, rows, depth, into);
   }
 }
 
 // c[rows, columns] = a[rows, depth] · b[depth, columns], where the columns are rounded up to whole vectors.
-template <int kVectors = kRegisters / 8>
+template <bool kPairs = false, int kVectors = kRegisters / 8>
 void multiply(Rows c, Strided a, Rows b, Index rows, Index columns, Index depth, Into into = Into::kSet) {
   constexpr int kRows = std::min<int>(8, 3 * kRegisters / 4 / kVectors);
-  constexpr Index kDepth = 128;  // at a time, which keeps that part of b in the first cache and a long sum accurate
+  // The depth goes in equal parts, which keeps a part of b in the first cache and a long sum accurate.
+  const Index part = depth <= 160 ? depth : ceil_div(depth, ceil_div(depth, 128));
   for (; columns > (kVectors - 1) * kLanes; columns -= kVectors * kLanes) {
-    for (Index k = 0; k < depth; k += kDepth) {
+    for (Index k = 0; k < depth; k += part) {
       const Strided later{a.data + k * a.column_step, a.row_step, a.column_step};
-      multiply_strip<kRows, kVectors>(c, later, {b[k], b.pitch}, rows, std::min(kDepth, depth - k),
-                                      k ? Into::kAdd : into);
+      multiply_strip<kPairs, kRows, kVectors>(c, later, {b[k], b.pitch}, rows, std::min(part, depth - k),
+                                              k ? Into::kAdd : into);
     }
     c.data += kVectors * kLanes, b.data += kVectors * kLanes;
   }
-  if constexpr (kVectors > 1) multiply<kVectors - 1>(c, a, b, rows, columns, depth, into);
+  if constexpr (kVectors > 1) multiply<kPairs, kVectors - 1>(c, a, b, rows, columns, depth, into);
 }
 
 // Moves a matrix [rows, columns] tile by tile: `read(row, column)` gives a vector along a row, and `write(column, row,

@@ -178,15 +178,45 @@ INLINE void transpose(Vec (&rows)[kLanes]) {
   if constexpr (2 * kSize < kLanes) transpose<2 * kSize>(rows);
 }
 
-// Within 3e-7 of the true value. It is 0 below -87, so that no slow subnormal follows, and stops rising at 87.
-INLINE Vec exp(Vec x) {
-  constexpr float kLimit = 87, kRounder = 3 << 22;  // a sum with it keeps a whole number in its low bits
-  const Vec clamped = min(splat(kLimit), max(splat(-kLimit), x));
-  const Vec shifted = clamped * 1.44269504f + kRounder, twos = shifted - kRounder;
-  const Vec r = clamped - twos * 0.693359375f + twos * 2.12194440e-4f;  // ln 2 in two parts, the first exact
-  const Vec series = 1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
-  return x < -kLimit ? Vec{} : series * Vec((Words(shifted) + 127) << 23);
+// Pairs of bfloat16, each in the place of one float. Only where `multiplies_pairs()` may the functions behind it run.
+#ifdef __AVX512BF16__
+constexpr bool kHasPairs = true;
+
+inline bool multiplies_pairs() { return __builtin_cpu_supports("avx512bf16"); }
+
+// Of neighbouring lanes, first a's and then b's.
+INLINE Vec pair_along(Vec a, Vec b) { return Vec(_mm512_cvtne2ps_pbh(b, a)); }
+
+// Of a's and b's values in the same lane.
+INLINE Vec pair_across(Vec a, Vec b) {
+  const Words sources = Words(lane_numbers(Lanes{})) * 0x10001 + (kLanes << 16);
+  return Vec(_mm512_permutexvar_epi16(__m512i(sources), __m512i(pair_along(a, b))));
 }
+
+INLINE Vec add_pair_products(Vec total, Vec a, Vec b) { return _mm512_dpbf16_ps(total, __m512bh(a), __m512bh(b)); }
+#else
+constexpr bool kHasPairs = false;
+
+inline bool multiplies_pairs() { return false; }
+INLINE Vec pair_along(Vec, Vec) { __builtin_trap(); }
+INLINE Vec pair_across(Vec, Vec) { __builtin_trap(); }
+INLINE Vec add_pair_products(Vec, Vec, Vec) { __builtin_trap(); }
+#endif
+
+constexpr float kLargestExponent = 87;
+
+// For x up to kLargestExponent, within 3e-7 of the true value. It is 0 below minus that, so no slow subnormal follows.
+INLINE Vec bounded_exp(Vec x) {
+  constexpr float kRounder = (3 << 22) + 127;  // a sum with it keeps a float's exponent in its low bits
+  const Vec shifted = x * 1.44269504f + kRounder, twos = shifted - kRounder;
+  const Vec r = x - twos * 0.693359375f + twos * 2.12194440e-4f;  // ln 2 in two parts, the first exact
+  // Fitted for the least relative error over ±ln 2 / 2.
+  const Vec fit = 0.999999707f + r * (0.499991483f + r * (0.166676376f + r * (0.0418980983f + r * 0.00829028357f)));
+  return x < -kLargestExponent ? Vec{} : (1 + r * fit) * Vec(Words(shifted) << 23);
+}
+
+// It stops rising at kLargestExponent.
+INLINE Vec exp(Vec x) { return bounded_exp(min(splat(kLargestExponent), x)); }
 
 INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
 

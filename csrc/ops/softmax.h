@@ -20,7 +20,7 @@ struct Scores {
     top = top == -INFINITY ? Vec{} : top;
     Vec total{};
     for (Index i = 0; i < count; ++i) {
-      const Vec weight = exp(load(data + i * step) - top);
+      const Vec weight = bounded_exp(load(data + i * step) - top);
       store(data + i * step, weight);
       total += weight;
     }
