@@ -5,9 +5,7 @@ in page faults. The setting that stops this holds for a whole process and cannot
 and ours is timed in a second one.
 """
 
-import ctypes
 import multiprocessing
-import platform
 import signal
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,18 +14,6 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
-
-
-def is_adjustable() -> bool:
-    return platform.libc_ver()[0] == "glibc"
-
-
-def keep_freed_memory() -> None:
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_MMAP_MAX, 0)
-    mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _serve(connection: Connection) -> None:

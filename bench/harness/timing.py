@@ -15,6 +15,7 @@ import torch
 from fastfusion.bench.harness import allocator, turns
 from fastfusion.bench.harness.machine import ON_GPU
 from fastfusion.bench.harness.results import OURS
+from fastfusion.runtime.allocator import is_adjustable, keep_freed_memory
 from fastfusion.tuning import clock
 from fastfusion.tuning.clock import Work
 
@@ -153,8 +154,8 @@ def _turn_in_the_second_process(calls: int) -> float:
 def cpu_times(works: Mapping[str, Work], make_ours: Callable[[], Work] | None = None) -> dict[str, float]:
     """Median µs for each call on a CPU. `make_ours` is pickled, to make our work again under the usual allocator."""
     timers: dict[str, Timer] = {name: partial(_cpu_turn, work) for name, work in works.items()}
-    if make_ours and two_processes and allocator.is_adjustable():
-        allocator.keep_freed_memory()
+    if make_ours and two_processes and is_adjustable():
+        keep_freed_memory(without_limit=True)
         allocator.with_the_usual(_hold, make_ours)
         timers[OURS] = _turn_in_the_second_process
     with _undisturbed():

@@ -19,6 +19,7 @@ from fastfusion.cli.tune import tune
 from fastfusion.cli.verify import verify
 from fastfusion.errors import InputError
 from fastfusion.files import printable
+from fastfusion.runtime.allocator import keep_freed_memory
 
 app = typer.Typer(
     help="Train, evaluate and deploy human action recognition models on fused kernels.",
@@ -29,6 +30,12 @@ app = typer.Typer(
 )
 for command in (train, ablate, recipes, evaluate, predict, export, inspect, verify, bench, tune):
     app.command()(command)
+
+
+@app.callback()
+def _prepare(context: typer.Context) -> None:
+    if context.invoked_subcommand != "bench":  # which times the operators as any other program gets them
+        keep_freed_memory()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
