@@ -50,14 +50,14 @@ def define(schema: str, launcher: str | Callable[..., Any], fake: Callable[..., 
 def without_autograd(operator: Any) -> Callable[..., Any]:
     """The cheapest way to call a defined operator in a forward pass, when no gradient is wanted of it.
 
-    A CPU kernel is chosen only for plain tensors, so that the dispatcher has nothing to do but tell a profiler.
+    A CPU kernel is chosen only for plain tensors, so that the dispatcher has nothing to do but tell those who watch.
     """
     launcher = _cpu_launchers.get(operator)
 
     def call(*inputs: Any) -> Any:
         if torch.compiler.is_compiling():
             return operator(*inputs)
-        if launcher and not profiler._is_profiler_enabled:
+        if launcher and not (profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack()):
             return launcher(*inputs)
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*inputs)

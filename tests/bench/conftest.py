@@ -13,7 +13,7 @@ def bench(monkeypatch, capsys):
         pytest.skip("with a GPU, the benchmarks use it")
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     monkeypatch.setattr(compiling, "_has_cpp_compiler", lambda: True)
-    monkeypatch.setattr(timing.allocator, "is_adjustable", lambda: False)
+    monkeypatch.setattr(timing, "is_adjustable", lambda: False)
     monkeypatch.setattr(timing, "_take_turns", lambda timers, *_, **__: {n: [1.0 + 2 * (n != OURS)] for n in timers})
     for module, setting in ((timing, "brief"), (timing, "two_processes"), (compiling, "wanted")):
         monkeypatch.setattr(module, setting, getattr(module, setting))  # the command sets them

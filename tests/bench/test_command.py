@@ -10,12 +10,13 @@ import torch
 
 from fastfusion import ops
 from fastfusion.bench import catalogue
-from fastfusion.bench.harness import allocator, compiling
+from fastfusion.bench.harness import compiling
 from fastfusion.bench.harness.results import NOT_RUN, OK, OURS, ROOT, read_csv
 from fastfusion.bench.models import maformer_cpu, ucfformer
 from fastfusion.bench.models.maformer import Size
 from fastfusion.bench.ops.shapes import OPERATORS
 from fastfusion.bench.peers.maformer import CPU_FORMS
+from fastfusion.runtime.allocator import is_adjustable
 
 SHAPES = {
     "csa": "2,48,13,31",
@@ -121,7 +122,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.skipif(torch.cuda.is_available() or not allocator.is_adjustable(), reason="needs glibc and no GPU")
+@pytest.mark.skipif(torch.cuda.is_available() or not is_adjustable(), reason="needs glibc and no GPU")
 def test_without_a_compiler_the_rest_is_timed_and_only_the_peers_keep_freed_memory(tmp_path):
     (tmp_path / "script.py").write_text(_SCRIPT, encoding="utf-8")
     variables = os.environ | {"CXX": str(tmp_path / "absent"), "PYTHONPATH": str(ROOT)}
