@@ -84,7 +84,7 @@ def _compare(twin: nn.Module, candidate: Replacement) -> None:
             if [x.shape for x in ours] != [x.shape for x in theirs]:
                 raise UnfitError(f"gives other {part} than {candidate.runs}")
             # As one vector, since some gradients are zero but for rounding.
-            error = _norm([a - b for a, b in zip(ours, theirs, strict=True)]) / _norm(theirs)
+            error = _norm([a - b for a, b in zip(ours, theirs, strict=True)]) / max(_norm(theirs), 1e-30)
             if not error <= TOLERANCE:
                 raise UnfitError(f"gives other {part} than {candidate.runs}, by {error:.2%}")
 

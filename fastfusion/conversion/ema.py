@@ -20,8 +20,6 @@ _HELPERS = (nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool1d, nn.Softmax, nn.Sigmoid, 
 
 
 class EMA(Converted):
-    fastfusion_plan: Any
-
     def forward(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return self.scripted_forward(x)
@@ -29,7 +27,7 @@ class EMA(Converted):
             y = self._on_kernels(x)
             return super().forward(x) if y is None else y
 
-    def _on_kernels(self, x: Tensor) -> Tensor | None:
+    def _on_kernels(self: Any, x: Tensor) -> Tensor | None:
         (names, helpers, channels, residual), layers = self.fastfusion_plan, self._modules
         if not backend.accelerates(x) or x.ndim != 4 or x.shape[1] != channels or x.numel() == 0:
             return None
@@ -38,7 +36,7 @@ class EMA(Converted):
         conv1x1, conv3x3, gn = [layers.get(name) for name in names]
         if (weights := kernel_weights(conv1x1, conv3x3, gn)) is None:
             return None
-        y = ops.csa(x, *weights, eps=gn.eps)  # type: ignore[union-attr]
+        y = ops.csa(x, *weights, eps=gn.eps)
         return y + x if residual else y
 
 
@@ -51,7 +49,7 @@ def _named(module: nn.Module, kind: type, kernel: tuple[int, int] | None = None)
     return [name for name, x in children if isinstance(x, kind) and getattr(x, "kernel_size", None) == kernel]
 
 
-def replacements(module: nn.Module) -> list[Replacement]:
+def replacements(module: Any) -> list[Replacement]:
     found = [_named(module, nn.Conv2d, (1, 1)), _named(module, nn.Conv2d, (3, 3)), _named(module, nn.GroupNorm)]
     if any(len(names) != 1 for names in found) or isinstance(module, (nn.Sequential, nn.ModuleList, nn.ModuleDict)):
         return []
@@ -77,7 +75,7 @@ def replacements(module: nn.Module) -> list[Replacement]:
     counts = dict.fromkeys(numbers[name] for name in sorted(numbers, key=lambda name: name not in ("groups", "factor")))
     return [
         Replacement(
-            extended(EMA, type(module)),
+            extended(EMA, module.__class__),
             "ops.csa",
             partial(_probes, groups * c),
             {PLAN: (names, tuple(helpers.items()), groups * c, residual)},

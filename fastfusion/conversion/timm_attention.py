@@ -15,8 +15,6 @@ from fastfusion.nn._tools import extended, is_plain
 
 
 class _TimmAttention(Converted):
-    fused_attn: torch.jit.Final[bool]
-
     def _options(self: Any, x: Tensor) -> tuple[float, float | None] | None:
         """The rate of dropout and the scale, unless the original must run: people hook `attn_drop` to see the map."""
         if not (backend.accelerates(x) and x.ndim == 3 and is_plain(dropout := self.attn_drop, nn.Dropout)):

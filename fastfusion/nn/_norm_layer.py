@@ -75,6 +75,7 @@ def adopt(owner: nn.Module, layer: nn.Module) -> nn.Module:
     for name in _SETTINGS:
         if name in layer.__dict__:
             setattr(owner, name, layer.__dict__.pop(name))
-    layer.__class__ = NormLayer if type(layer) is nn.BatchNorm2d else extended(Borrowing, type(layer))
+    kind: type = type(layer)
+    layer.__class__ = NormLayer if kind is nn.BatchNorm2d else extended(Borrowing, kind)
     layer.__dict__["owner"] = owner
     return layer

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import is_pruned
 
 
 class SelfAttention(nn.Module):
@@ -29,6 +30,8 @@ class SelfAttention(nn.Module):
             raise ValueError("module has its own kdim or vdim, but this is self-attention")
         if module.bias_k is not None or module.add_zero_attn:
             raise ValueError("module uses add_bias_kv or add_zero_attn, which have no counterpart here")
+        if is_pruned(module):  # its weights are renewed only when it is called
+            raise ValueError("module is pruned: use fastfusion.convert, or torch.nn.utils.prune.remove first")
         if module.dropout:
             warnings.warn(f"attention dropout of {module.dropout} is not carried over", stacklevel=3)
         with torch.device("meta"):

@@ -33,6 +33,12 @@ def is_plain(module: nn.Module | None, kind: type) -> bool:
     )
 
 
+def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
+    """As the attributes, in a fifth of the time. Pruning, parametrizations and FSDP move them out of the parameters."""
+    held = module._parameters
+    return (held["weight"], held["bias"]) if "weight" in held and "bias" in held else (module.weight, module.bias)
+
+
 def keep_whole_in_fx(module: nn.Module) -> None:
     """Makes torch.fx call `module` as it calls PyTorch's own, so that a traced model still obeys `train` and `eval`."""
     vars(module).update(WHOLE_IN_FX)

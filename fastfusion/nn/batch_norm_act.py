@@ -11,7 +11,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from fastfusion import ops
 from fastfusion.nn._norm_layer import NormLayer, adopt
-from fastfusion.nn._tools import is_plain, keep_whole_in_fx
+from fastfusion.nn._tools import is_plain, keep_whole_in_fx, weight_and_bias
 from fastfusion.nn._twice import twice
 from fastfusion.ops._checks import autocast
 from fastfusion.ops.batch_norm_act import Norm, normalise
@@ -51,6 +51,8 @@ class BatchNormAct(_NormBase):
         self.negative_slope = negative_slope
         self.layer = NormLayer(self)
         keep_whole_in_fx(self)
+
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]  # tools read the signature
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
         super().add_module(name, adopt(self, module) if name == "layer" and module is not None else module)
@@ -103,15 +105,15 @@ class BatchNormAct(_NormBase):
         return y, y
 
     def arguments(self, x: Tensor, input_bias: Tensor | None = None, sample_weight: Tensor | None = None) -> Norm:
-        mean, var, batches = self.running_mean, self.running_var, self.num_batches_tracked
+        (weight, bias), held = weight_and_bias(self), self._buffers
+        mean, var, batches = held["running_mean"], held["running_var"], held["num_batches_tracked"]
         if self.training and not self.track_running_stats:
             mean = var = batches = None
         if (momentum := self.momentum) is None:  # the plain mean over all batches
             momentum = 1 / (int(batches) + 1) if self.training and batches is not None else 0.0
-        weight: Any = self.weight
         if weight is None:
             weight = (x if mean is None else mean).new_ones(self.num_features)
-        bias = torch.zeros_like(weight) if (bias := self.bias) is None else bias
+        bias = torch.zeros_like(weight) if bias is None else bias
         options = (momentum, self.eps, self.negative_slope, input_bias, sample_weight)
         return Norm(mean, var, weight, bias, self.training or mean is None, *options, batches)
 
@@ -159,11 +161,11 @@ class ConvNormAct(nn.Module):
         """The convolution, and its bias if that is still to be added."""
         if not is_plain(conv := self.conv, nn.Conv2d) or not (norm is None or is_plain(norm, BatchNormAct)):
             return conv(x), None
-        weight: Tensor = conv.weight
+        weight, bias = weight_and_bias(conv)
         if channels_last(x) and not weight.is_contiguous(memory_format=torch.channels_last):
             # One copy, where autocast and then each pass of the convolution would make their own.
             weight = autocast(weight, torch.channels_last)
-        return conv._conv_forward(x, weight, None), conv.bias
+        return conv._conv_forward(x, weight, None), bias
 
     def fold_batch_norm(self) -> None:
         """Move the running statistics into the convolution's weights, for inference.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastfusion import layouts, ops
-from fastfusion.nn._tools import is_plain
+from fastfusion.nn._tools import is_plain, weight_and_bias
 from fastfusion.ops._checks import check_tensor
 
 
@@ -32,10 +32,9 @@ def kernel_weights(conv1x1: Any, conv3x3: Any, gn: Any) -> list[Tensor] | None:
     """The weights with which `ops.csa` does all that calling these layers would, if there are any."""
     if not (_keeps_size(conv1x1, 1) and _keeps_size(conv3x3, 3) and is_plain(gn, nn.GroupNorm)):
         return None
-    weights = [conv1x1.weight, conv1x1_bias := conv1x1.bias, conv3x3.weight, conv3x3_bias := conv3x3.bias, gn.weight]
-    if conv1x1_bias is None or conv3x3_bias is None or (gn_bias := gn.bias) is None or gn.num_groups != gn.num_channels:
-        return None
-    return [*weights, gn_bias]
+    weights = [*weight_and_bias(conv1x1), *weight_and_bias(conv3x3), *weight_and_bias(gn)]
+    has_biases = weights[1] is not None and weights[3] is not None and weights[5] is not None
+    return weights if has_biases and gn.num_groups == gn.num_channels else None
 
 
 class CSA(nn.Module):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fastfusion import backend, ops
-from fastfusion.nn._tools import for_torchscript, keep_whole_in_fx
+from fastfusion.nn._tools import for_torchscript, keep_whole_in_fx, weight_and_bias
 from fastfusion.ops._dispatch import stand_in
 
 
@@ -88,11 +88,11 @@ class MultiheadAttention(nn.MultiheadAttention):
         else:
             q, k, v = (x.transpose(1, 2) for x in self._project_apart(query, key, value))
             heads = ops.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal).transpose(1, 2)
-        projection = self.out_proj  # PyTorch does not call it either
+        projection = weight_and_bias(self._modules["out_proj"])  # type: ignore[arg-type]  # PyTorch does not call it either
         if query.ndim == 2 or (self.batch_first and not dropout):
-            return F.linear(heads.reshape(query.shape), projection.weight, projection.bias)
+            return F.linear(heads.reshape(query.shape), *projection)
         # PyTorch's layout, on which depends what a later dropout draws from the same seed.
-        out = F.linear(heads.transpose(0, 1).contiguous().flatten(2), projection.weight, projection.bias)
+        out = F.linear(heads.transpose(0, 1).contiguous().flatten(2), *projection)
         return out.transpose(0, 1) if self.batch_first else out
 
     def _by_head(self, x: Tensor, *leading: int) -> Tensor:

@@ -65,7 +65,9 @@ class Operator:
     def as_node(self, *arguments: Any, **options: Any) -> Proxy:
         """The reference as one node of a torch.fx graph, whose tracer knows no sizes to go through it with."""
         proxy: Any = stand_in((*arguments, *options.values()))
-        return proxy.tracer.create_proxy("call_function", self.reference, arguments, options)
+        result = proxy.tracer.create_proxy("call_function", self.reference, arguments, options)
+        result.node.meta["is_wrapped"] = True  # it stays one node when the graph is traced again, as unpickling does
+        return result
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         chosen = self.choose(arguments, options)

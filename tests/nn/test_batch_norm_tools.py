@@ -150,7 +150,7 @@ def test_a_traced_norm_still_obeys_eval(root):
 
 
 def test_the_meta_device():
-    norm = nn.BatchNormAct(4, device="meta", dtype=torch.float64)
+    norm = torch.nn.utils.skip_init(nn.BatchNormAct, 4, device="meta", dtype=torch.float64)
     assert norm(torch.empty(2, 4, device="meta", dtype=torch.float64)).is_meta
     norm.to_empty(device="cpu").reset_parameters()
     assert_close(norm.state_dict(), torch.nn.BatchNorm1d(4).double().state_dict())

@@ -145,6 +145,12 @@ def test_dynamic_quantisation(name):
     assert 0 < (y - module(x)).norm() < 0.05 * y.norm()
 
 
+def test_a_pruned_attention_is_not_copied():
+    prune.identity(module := torch.nn.MultiheadAttention(4, 2), "in_proj_weight")
+    with pytest.raises(ValueError, match="pruned"):
+        nn.BetaAttention.from_multihead_attention(module)
+
+
 @each_module
 def test_copies_and_the_meta_device(name):
     module, x = build(name)
@@ -168,7 +174,7 @@ def exported(module, x):
 
 
 def symbolic(module, x):
-    return torch.fx.symbolic_trace(torch.nn.Sequential(module))
+    return pickle.loads(pickle.dumps(torch.fx.symbolic_trace(torch.nn.Sequential(module))))
 
 
 @each_module
