@@ -7,17 +7,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fastfusion import backend, ops
 from fastfusion.conversion.check import noise
 from fastfusion.conversion.replacement import Converted, Replacement, UnfitError, own_class
-from fastfusion.nn._tools import extended, is_plain
+from fastfusion.nn._tools import extended, is_plain, weight_and_bias
+
+
+def _project(layer: Any, x: Tensor) -> Tensor:
+    """`layer(x)`. The microseconds that this saves pay for choosing a kernel, where a model is too small to gain."""
+    return F.linear(x, *weight_and_bias(layer)) if is_plain(layer, nn.Linear) else layer(x)
+
+
+def _drop(layer: Any, x: Tensor) -> Tensor:
+    return x if is_plain(layer, nn.Dropout) and not (layer.training and layer.p) else layer(x)
 
 
 class _TimmAttention(Converted):
     def _options(self: Any, x: Tensor) -> tuple[float, float | None] | None:
         """The rate of dropout and the scale, unless the original must run: people hook `attn_drop` to see the map."""
-        if not (backend.accelerates(x) and x.ndim == 3 and is_plain(dropout := self.attn_drop, nn.Dropout)):
+        dropout = self._modules["attn_drop"]
+        if not (backend.accelerates(x) and x.ndim == 3 and is_plain(dropout, nn.Dropout)):
             return None
         if self.fused_attn:  # timm's two branches read different flags, and only one reads `scale`
             return dropout.p if self.training else 0.0, None
@@ -36,7 +47,7 @@ class Attention(_TimmAttention):
             arguments = (x, mask, is_causal)  # an older timm takes fewer
             return super().forward(*arguments[: 3 if is_causal is not False else 1 if mask is None else 2])
         (dropout, scale), layers = options, self._modules
-        qkv = layers["qkv"](x).unflatten(2, (3, self.num_heads, self.head_dim))
+        qkv = torch.unflatten(_project(layers["qkv"], x), 2, (3, self.num_heads, self.head_dim))
         q_norm, k_norm = layers["q_norm"], layers["k_norm"]
         if is_plain(q_norm, nn.Identity) and is_plain(k_norm, nn.Identity):
             heads = ops.scaled_dot_product_attention_packed(qkv, mask, dropout, is_causal, scale=scale)
@@ -49,7 +60,7 @@ class Attention(_TimmAttention):
             y = norm(y)
         if (gate := layers.get("gate")) is not None:
             y = y * gate(x).sigmoid()
-        return layers["proj_drop"](layers["proj"](y))
+        return _drop(layers["proj_drop"], _project(layers["proj"], y))
 
 
 class WindowAttention(_TimmAttention):
@@ -64,11 +75,13 @@ class WindowAttention(_TimmAttention):
         if (options := self._options(x)) is None or not is_plain(layers["softmax"], nn.Softmax) or x.numel() == 0:
             return super().forward(x, mask)
         (dropout, scale), bias = options, self._get_rel_pos_bias()
-        qkv = layers["qkv"](x).unflatten(2, (3, self.num_heads, -1))
+        windows, tokens, _ = x.shape
+        batch = [windows]
         if mask is not None:  # each window has its own, which all images share
-            qkv, bias = qkv.unflatten(0, (-1, mask.shape[0])), bias + mask.unsqueeze(1)
+            batch, bias = [windows // mask.shape[0], mask.shape[0]], bias + mask.unsqueeze(1)
+        qkv = _project(layers["qkv"], x).reshape(*batch, tokens, 3, self.num_heads, -1)
         heads = ops.scaled_dot_product_attention_packed(qkv, bias, dropout, scale=scale)
-        return layers["proj_drop"](layers["proj"](heads.reshape(x.shape[0], x.shape[1], -1)))
+        return _drop(layers["proj_drop"], _project(layers["proj"], heads.reshape(windows, tokens, -1)))
 
 
 def _vit_probes(module: Any, arguments: int) -> list[tuple[Any, ...]]:
