@@ -25,7 +25,8 @@ class UCFFormer(nn.Module):
         mcanet: without it, the classifier takes all modalities' tokens, and there are no similarities.
         modality_heads: each modality also classifies the clip from its own tokens, and the logits are the mean of
             those votes and the fused one. Training each vote on its own keeps a weak modality learning once a strong
-            one fits the training clips. The paper has no such heads.
+            one fits the training clips. The paper has no such heads. A backbone whose features are those of
+            `voting_branches` equal branches, side by side, gets that many votes, each from its own share of `dim`.
     """
 
     def __init__(
@@ -49,12 +50,17 @@ class UCFFormer(nn.Module):
                 raise ValueError(f"backbones[{name!r}] must state its feature count as the attribute out_features")
         self.modalities, self.dim, self.steps = tuple(backbones), dim, steps
         self.backbones = nn.ModuleDict(backbones)
-        self.projections = nn.ModuleDict({n: LinearAct(cast(int, b.out_features), dim) for n, b in backbones.items()})
+        # How many votes each modality casts.
+        self._votes = [getattr(b, "voting_branches", 1) if modality_heads else 0 for b in backbones.values()]
+        self.projections = nn.ModuleDict()
+        for (name, backbone), votes in zip(backbones.items(), self._votes, strict=True):
+            features = cast(int, backbone.out_features)
+            self.projections[name] = _BranchwiseLinear(features, dim, votes) if votes > 1 else LinearAct(features, dim)
         self.encoder = FTMT(dim, heads, layers, steps, fusion=fusion, modalities=len(backbones))
         self.mcanet = MCANet() if mcanet else None
         tokens = steps if mcanet else steps * len(backbones)
         self.hidden = LinearAct(tokens * dim, dim, gelu=True)
-        widths = [dim] + [steps * dim] * (len(backbones) if modality_heads else 0)
+        widths = [dim] + [steps * dim // votes for votes in self._votes for _ in range(votes)]
         self.classifiers = nn.ModuleList(LinearAct(width, num_classes) for width in widths)
         self.frozen: set[str] = set()
         parts = [part for backbone in backbones.values() for part in backbone.modules()]
@@ -78,8 +84,8 @@ class UCFFormer(nn.Module):
             rows: for an input that holds only some of the batch, which clips those are (distinct indices). It saves
                 running a large backbone on absent clips. Needs `mask`.
             features: a backbone's output, computed earlier, in place of its input.
-            votes: return each classifier's logits, [B,1+N,classes] with `modality_heads` and else [B,1,classes]. The
-                fused one comes first. An absent modality's are meaningless.
+            votes: return each classifier's logits, [B,votes,classes]. The fused one comes first, and then those of
+                `modality_heads`. An absent modality's are meaningless: see `voters`.
         """
         return self.classify(*self.embed(inputs, mask, rows, features=features), votes=votes)
 
@@ -129,9 +135,22 @@ class UCFFormer(nn.Module):
         logits = fused_head(fused)
         if not modality_heads:
             return logits[:, None] if votes else logits, similarity
-        own = [head(x.flatten(1)) for head, x in zip(modality_heads, tokens.unbind(1), strict=True)]
+        shares = [x for own, count in zip(tokens.unbind(1), self._votes, strict=True) for x in own.chunk(count, 2)]
+        own = [head(x.flatten(1)) for head, x in zip(modality_heads, shares, strict=True)]
         every = torch.stack([logits, *own], 1)
-        return every if votes else mean_vote(every, None if mask is None else mask.any(2)), similarity
+        return every if votes else self.mean_vote(every, None if mask is None else mask.any(2)), similarity
+
+    def voters(self, present: Tensor) -> Tensor:
+        """bool [B,votes]: which votes count, given the modalities that are `present` [B,N]."""
+        own = [column for column, votes in zip(present.unbind(1), self._votes, strict=True) for _ in range(votes)]
+        return torch.stack([torch.ones_like(present[:, 0]), *own], 1)
+
+    def mean_vote(self, votes: Tensor, present: Tensor | None = None) -> Tensor:
+        """The logits from the `votes`."""
+        if present is None:
+            return votes.mean(1)
+        counted = self.voters(present)[..., None]
+        return votes.where(counted, 0).sum(1) / counted.sum(1)
 
     def fuse(self, encoded: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """From the encoder's output, the clips' features [B,dim] and the similarities."""
@@ -204,17 +223,19 @@ class UCFFormer(nn.Module):
         return features
 
 
-def voters(votes: Tensor, present: Tensor) -> Tensor:
-    """bool [B,votes]: which votes count, given the modalities that are `present` [B,N]."""
-    return torch.cat([torch.ones_like(present[:, :1]), present], 1)[:, : votes.shape[1]]
+class _BranchwiseLinear(nn.Module):
+    """Maps each branch's share of the features to its own share of the output."""
 
+    def __init__(self, in_features: int, out_features: int, branches: int) -> None:
+        super().__init__()
+        if in_features % branches or out_features % branches:
+            raise ValueError(f"{branches} voting branches cannot share {in_features} features and dim {out_features}")
+        self.parts = nn.ModuleList(
+            LinearAct(in_features // branches, out_features // branches) for _ in range(branches)
+        )
 
-def mean_vote(votes: Tensor, present: Tensor | None = None) -> Tensor:
-    """The model's logits from its `votes`."""
-    if present is None:
-        return votes.mean(1)
-    counted = voters(votes, present)[..., None]
-    return votes.where(counted, 0).sum(1) / counted.sum(1)
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([part(own) for part, own in zip(self.parts, x.chunk(len(self.parts), -1), strict=True)], -1)
 
 
 def _takes_mask(backbone: nn.Module) -> bool:

@@ -306,7 +306,10 @@ def test_sensors_train_without_the_video_extra_and_video_asks_for_it(clips, film
     ("setting", "message"),
     [
         ("model.skeleton.frozen=true", "model.backbones_from"),
-        ("input.inertial.window=20", "at least 45"),
+        ("input.inertial.window=20", "at least 33"),
+        ("model.inertial.architecture=deepconvlstm", "set input.inertial.overview=0"),
+        ("model.inertial.classic=true", 'unless architecture is "deepconvlstm"'),
+        ("input.inertial.overview=6", "a multiple of 4"),
         ("model.heads=3", "must divide"),
         ("data.modalities=[skeleton,rgb]", "no training clip has rgb"),
     ],

@@ -84,12 +84,15 @@ class MultimodalSampler:
         """The host's half, which never waits for the GPU. Modalities in `skip` enter the mask, but are not read."""
         indices = np.asarray(indices, np.int64)
         mask, crop_draws = self.present[indices], None
-        times = window_times(len(indices), self.sampling.steps, key)
+        times = {"times": window_times(len(indices), self.sampling.steps, key)}
+        if overview := self.sampling.inertial.overview * ("inertial" in self._windows):
+            times["overview_times"] = window_times(len(indices), self.sampling.steps * overview)
         if key is not None:
             draws = uniform(len(indices), 5 + 2 * len(self.modalities), key).numpy()
             crop_draws, trim_draws, chance, priority = np.split(draws, [3, 5, 5 + len(self.modalities)], axis=1)
-            mask, times = self._drop(mask, chance, priority), self._trim(times, trim_draws)
-        fetched = {"mask": torch.from_numpy(mask), "times": times}
+            mask = self._drop(mask, chance, priority)
+            times = {name: self._trim(untrimmed, trim_draws) for name, untrimmed in times.items()}
+        fetched = {"mask": torch.from_numpy(mask), **times}
         if key is not None:
             fetched["key"] = torch.tensor(key)
         for modality, sampler in self._windows.items():
@@ -106,7 +109,8 @@ class MultimodalSampler:
             if count := count or int(not self._windows and not skip):
                 rows = np.argsort(~present, kind="stable")[:count]
                 clips = [int(indices[row]) if present[row] else None for row in rows]
-                fetched["rgb"] = self.video.frames(clips, times.numpy()[rows], pinned=self.device.type == "cuda")
+                centres = times["times"].numpy()[rows]
+                fetched["rgb"] = self.video.frames(clips, centres, pinned=self.device.type == "cuda")
                 fetched["rgb_crops"] = self.video.crops(count, None if crop_draws is None else crop_draws[rows])
                 fetched["rgb_rows"] = torch.from_numpy(rows)
         return fetched
@@ -118,15 +122,21 @@ class MultimodalSampler:
             if modality in fetched:
                 inputs[modality] = fetched[modality]
             elif (indices := fetched.get(f"{modality}_clips")) is not None:
-                inputs[modality] = self._cut(modality, indices, fetched["times"], fetched.get("key"))
+                inputs[modality] = self._cut(modality, indices, fetched, fetched.get("key"))
         if "rgb" not in fetched:
             return MultimodalBatch(inputs, fetched["mask"], {})
         inputs["rgb"] = crop(fetched["rgb"], fetched["rgb_crops"])
         return MultimodalBatch(inputs, fetched["mask"], {"rgb": fetched["rgb_rows"]})
 
-    def _cut(self, modality: str, indices: np.ndarray | Tensor, times: Tensor, key: Key | Tensor | None) -> Tensor:
-        settings = getattr(self.sampling, modality)
-        return self._windows[modality].windows(indices, times, window=settings.window, stride=settings.stride, key=key)
+    def _cut(
+        self, modality: str, indices: np.ndarray | Tensor, times: Mapping[str, Tensor], key: Key | Tensor | None
+    ) -> Tensor:
+        settings, sampler = getattr(self.sampling, modality), self._windows[modality]
+        windows = sampler.windows(indices, times["times"], window=settings.window, stride=settings.stride, key=key)
+        if modality != "inertial" or not settings.overview:
+            return windows
+        overview = sampler.windows(indices, times["overview_times"], window=1, key=key)
+        return torch.cat([windows, overview.unflatten(1, (self.sampling.steps, -1)).flatten(2, 3)], 2)
 
     def _trim(self, times: Tensor, draws: np.ndarray) -> Tensor:
         start, end = np.split((2 * draws - 1) * self.sampling.trim + (0, 1), 2, axis=1)

@@ -39,11 +39,13 @@ def inertial_in_windows(
     steps: int,
     window: int,
     stride: int,
+    overview: int,
     mean: Sequence[float],
     deviation: Sequence[float],
 ) -> np.ndarray:
-    """[steps,window,C], as from `InertialSampler.windows`."""
-    samples = clip[0, window_rows(clip.shape[1], steps, window, stride), 0]
+    """[steps,window + overview,C], as from `MultimodalSampler`."""
+    spread = window_rows(clip.shape[1], steps * overview, 1, 1).reshape(steps, overview)
+    samples = clip[0, np.hstack([window_rows(clip.shape[1], steps, window, stride), spread]), 0]
     return (samples - np.array(mean, np.float32)) / np.array(deviation, np.float32)
 
 

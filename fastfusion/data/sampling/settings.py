@@ -61,13 +61,17 @@ class SkeletonWindows(Sampling):
 
 @dataclass(frozen=True)
 class InertialWindows(Settings):
-    """`window` samples, `stride` apart, around each step, with the augmentations of `InertialSampler`."""
+    """`window` samples, `stride` apart, around each step, with the augmentations of `InertialSampler`.
+
+    Each window is followed by `overview` samples that are spread evenly over the step's share of the clip.
+    """
 
     window: Window = 100
     stride: Window = 1
     rotation: Radians = 0.0
     scale: Probability = 0.0
     noise: NonNegative = 0.0
+    overview: Annotated[int, Rule("a multiple of 4, from 0 to 256", lambda count: count in range(0, 257, 4))] = 0
 
 
 @dataclass(frozen=True)
@@ -100,3 +104,8 @@ class MultimodalSampling(Settings):
     skeleton: SkeletonWindows = field(default_factory=SkeletonWindows)
     inertial: InertialWindows = field(default_factory=InertialWindows)
     rgb: VideoSampling = field(default_factory=VideoSampling)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps * self.inertial.overview > _native.MAX_RANDOM_FRAMES:
+            raise InputError(f"steps times inertial.overview must be at most {_native.MAX_RANDOM_FRAMES}")

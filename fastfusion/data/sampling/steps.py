@@ -39,6 +39,11 @@ def skeleton_windows(form: ClipFormat, sampling: SkeletonWindows) -> Iterator[st
 def inertial_windows(sampling: InertialWindows, mean: Sequence[float], deviation: Sequence[float]) -> Iterator[str]:
     yield f"Subtract {mean} from the channels, and divide by {deviation}."
     yield _windows(sampling, "samples")
+    if count := sampling.overview:
+        yield (
+            f"To the window of step s, of S steps, append the samples floor((s * {count} + i + 0.5) * n / "
+            f"(S * {count})) for i = 0 to {count - 1}."
+        )
     yield "Arrange the result as [batch, step, sample, channel]."
 
 

@@ -13,7 +13,7 @@ from fastfusion.tasks.base import Task, Trained
 _FREE_KEYS = {"model.contrastive_weight", "model.backbones_from", "model.rgb.weights"}
 _FREE_KEYS |= {f"model.{modality}.frozen" for modality in MODALITIES}
 # Keys of [input.*] that do.
-_INPUT_KEYS = ("stream", "normalise", "stride")
+_INPUT_KEYS = ("stream", "normalise", "stride", "overview")
 
 
 def meaning(task: Task, of_any_task: dict[str, Any]) -> dict[str, Any]:

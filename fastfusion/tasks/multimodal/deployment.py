@@ -21,7 +21,7 @@ def example_inputs(modalities: Sequence[str], sampling: MultimodalSampling, form
     joints = form.layout.joints if form.layout else 0
     shapes = {
         "skeleton": (len(form.channels), sampling.skeleton.window, joints, form.persons),
-        "inertial": (sampling.inertial.window, form.inertial_channels),
+        "inertial": (sampling.inertial.window + sampling.inertial.overview, form.inertial_channels),
         "rgb": (3, sampling.rgb.size, sampling.rgb.size),
     }
     inputs = {modality: torch.rand(batch, sampling.steps, *shapes[modality]) for modality in modalities}
@@ -37,7 +37,7 @@ def plain_inputs(
         settings = {key: getattr(sampling.skeleton, key) for key in ("window", "stride", "stream", "normalise")}
         inputs["skeleton"] = partial(skeleton_in_windows, steps=sampling.steps, **settings)
     if statistics is not None:
-        settings = {key: getattr(sampling.inertial, key) for key in ("window", "stride")}
+        settings = {key: getattr(sampling.inertial, key) for key in ("window", "stride", "overview")}
         settings["mean"], settings["deviation"] = statistics
         inputs["inertial"] = partial(inertial_in_windows, steps=sampling.steps, **settings)
     return inputs

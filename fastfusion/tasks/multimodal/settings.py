@@ -40,10 +40,15 @@ class SkeletonBackbone(Settings):
 
 @dataclass(frozen=True)
 class InertialBackbone(Settings):
+    architecture: Literal["deepconvlstm", "signalnet"] = "deepconvlstm"
     filters: Count = 64
     hidden: Count = 128
     classic: bool = False
     frozen: bool = False
+
+    def idle_keys(self) -> Iterator[Idle]:
+        if self.architecture != "deepconvlstm":
+            yield Idle("classic", 'unless architecture is "deepconvlstm"', ("architecture",))
 
 
 @dataclass(frozen=True)
@@ -83,5 +88,6 @@ class ModelSettings(Settings):
 @dataclass(frozen=True)
 class InputSettings(MultimodalSampling):
     cover_clips: bool = False
+    limit_augmentation: bool = False
     withhold_revealing: bool = True
     cache_gigabytes: NonNegative = DEFAULT_GIGABYTES

@@ -1,12 +1,10 @@
 """UCFFormer on clips of skeletons, inertial sensors and video."""
 
-import dataclasses
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import numpy as np
 import torch
@@ -19,15 +17,16 @@ from fastfusion.data.sampling.multimodal import MultimodalSampler
 from fastfusion.data.sampling.settings import MultimodalSampling
 from fastfusion.errors import InputError
 from fastfusion.models import UCFFormer
-from fastfusion.models.backbones import STGCN, DeepConvLSTM, MAFormerBackbone, ResNet
+from fastfusion.models.backbones import STGCN, DeepConvLSTM, MAFormerBackbone, ResNet, SignalNet
 from fastfusion.models.backbones.per_window import PerWindow
+from fastfusion.models.backbones.signalnet import SHORTEST_WINDOW
 from fastfusion.models.registry import skeleton_model
-from fastfusion.models.ucfformer import mean_vote, voters
 from fastfusion.nn.ftmt import Fusion
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.tasks.base import Criterion, Feed, Inputs, Probes, Task, Trained, first_misfit
 from fastfusion.tasks.multimodal import borrowing, deployment
 from fastfusion.tasks.multimodal.feed import FEATURES, ROWS, FrozenFeatures, MultimodalFeed
+from fastfusion.tasks.multimodal.fitting import fitted
 from fastfusion.tasks.multimodal.presence import reveals_class, withhold
 from fastfusion.tasks.multimodal.settings import BACKBONES, InputSettings, ModelSettings
 
@@ -84,13 +83,8 @@ class UCFFormerTask(Task, Probes):
 
     @cached_property
     def sampling(self) -> MultimodalSampling:
-        """The recipe's, with strides widened where `cover_clips` asks that the windows span a typical clip."""
-        sampling = self.recipe.input
-        for modality, length in self.facts["clip_lengths"].items() if sampling.cover_clips else ():
-            windows = getattr(sampling, modality)
-            stride = max(windows.stride, math.ceil(length / (sampling.steps * windows.window)))
-            sampling = dataclasses.replace(sampling, **{modality: dataclasses.replace(windows, stride=stride)})
-        return sampling
+        grow = self.recipe.model.inertial.architecture == "signalnet"
+        return fitted(self.recipe.input, self.facts["clip_lengths"], self.facts["inertial"], grow=grow)
 
     def notes(self, dataset: Dataset, clips: np.ndarray) -> list[str]:
         notes = []
@@ -119,7 +113,10 @@ class UCFFormerTask(Task, Probes):
         options = {
             name: getattr(settings, name) for name in ("fusion", "dim", "heads", "layers", "mcanet", "modality_heads")
         }
-        model = UCFFormer(len(self.classes), backbones, steps=self.sampling.steps, **options)
+        try:
+            model = UCFFormer(len(self.classes), backbones, steps=self.sampling.steps, **options)
+        except ValueError as error:
+            raise InputError(f"[model] does not suit its backbones: {error}") from error
         for modality in self.modalities:
             if getattr(settings, modality).frozen:
                 if pretrained and modality != "rgb" and modality not in borrowed:
@@ -162,12 +159,13 @@ class UCFFormerTask(Task, Probes):
     def loss(self, model: nn.Module, inputs: Inputs, labels: Tensor, criterion: Criterion) -> tuple[Tensor, Tensor]:
         votes, similarity = model(**self._arguments(inputs), votes=True)
         mask = inputs["mask"]
-        targets = labels[:, None].where(voters(votes, mask), IGNORED_LABEL)
+        network = cast(UCFFormer, model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model)
+        targets = labels[:, None].where(network.voters(mask), IGNORED_LABEL)
         loss = votes.shape[1] * criterion(votes.flatten(0, 1), targets.flatten())
         if similarity.shape[1]:
             paired = mask[:, :1] & mask[:, 1:]
             loss = loss + self.recipe.model.contrastive_weight * ops.contrastive_loss(similarity, paired)
-        return loss, mean_vote(votes.detach(), mask)
+        return loss, network.mean_vote(votes.detach(), mask)
 
     def ablations(self) -> dict[str, Callable[[Inputs], Inputs]]:
         modalities = self.modalities if len(self.modalities) > 1 else ()
@@ -210,9 +208,19 @@ class UCFFormerTask(Task, Probes):
             return ResNet(settings.architecture, temporal_shift=settings.temporal_shift, weights=weights)
         if modality == "skeleton":
             return self._skeleton_backbone()
-        if self.sampling.inertial.window < (shortest := DeepConvLSTM.shortest_window(settings.classic)):
+        return self._inertial_backbone()
+
+    def _inertial_backbone(self) -> nn.Module:
+        settings, windows = self.recipe.model.inertial, self.recipe.input.inertial
+        sizes, recurrent = (settings.filters, settings.hidden), settings.architecture == "deepconvlstm"
+        shortest = DeepConvLSTM.shortest_window(settings.classic) if recurrent else SHORTEST_WINDOW
+        if windows.window < shortest:
             raise InputError(f"'input.inertial.window' must be at least {shortest} for this backbone's convolutions")
-        return DeepConvLSTM(self.format.inertial_channels, settings.filters, settings.hidden, classic=settings.classic)
+        if not recurrent:
+            return SignalNet(self.format.inertial_channels, *sizes, overview=windows.overview)
+        if windows.overview:
+            raise InputError("deepconvlstm reads no overview: set input.inertial.overview=0")
+        return DeepConvLSTM(self.format.inertial_channels, *sizes, classic=settings.classic)
 
     def _skeleton_backbone(self) -> nn.Module:
         settings, dim = self.recipe.model.skeleton, self.recipe.model.dim

@@ -36,7 +36,10 @@ def follow(sentences, x, axes=3, steps=1):
             x = interpolated(x[:, dropped : n - dropped], value(found[3], i=np.arange(int(found[2])), m=m))
         elif found := re.match(r"For each step take the \w+ (.*) for w", sentence):
             centre = np.floor((np.arange(steps)[:, None] + 0.5) * n / steps)
-            x = take(value(found[1], centre=centre, w=i).clip(0, n - 1))
+            whole, x = x, take(value(found[1], centre=centre, w=i).clip(0, n - 1))
+        elif found := re.match(r"To the window of step s, of S steps, append the samples (.*) for i", sentence):
+            numbers = value(found[1], s=np.arange(steps)[:, None], S=steps, i=i, n=whole.shape[-3])
+            x = np.concatenate([x, np.moveaxis(whole[:, numbers.astype(int)], 0, -4)], -3)
         elif found := re.match(r"Subtract from each joint its parent; the parents are (\[.*\])", sentence):
             x = minus(x, x[..., value(found[1]), :])
         elif sentence.startswith("Replace each frame that was taken by the next minus itself, and the last by zeros"):

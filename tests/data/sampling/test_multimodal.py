@@ -50,6 +50,17 @@ def test_evaluation_cuts_every_modality_at_the_centres_of_the_steps(clips, devic
         assert times.tolist() == [1 / 8, 3 / 8, 5 / 8, 7 / 8]
 
 
+def test_the_overview_is_trimmed_and_scaled_with_the_windows(clips, device):
+    sampling = MultimodalSampling(4, trim=0.3, inertial=InertialWindows(window=1, scale=0.5, overview=8))
+    sample = MultimodalSampler(clips, ["inertial"], sampling, statistics=([0.0], [1.0]), device=device)
+    assert sample([0]).inputs["inertial"][0, :, 1:].flatten().tolist() == [(2 * i + 1) * 200 // 64 for i in range(32)]
+    drawn = torch.cat([sample([0], (0, epoch, 0)).inputs["inertial"][..., 0].cpu() for epoch in range(24)])
+    centre, overview = drawn[..., 0], drawn[..., 1:]
+    assert len(overview[:, 0, 0].unique()) > 2
+    assert (centre[:, 1:] >= overview[:, :-1, -1]).all()
+    assert (centre[:, :-1] <= overview[:, 1:, 0]).all()
+
+
 @pytest.mark.parametrize("trim", [0.0, 0.3])
 def test_training_jitters_all_modalities_together(clips, device, trim):
     draws = [centres(sampler(clips, device, trim=trim)([0], (0, epoch, 0)).inputs) for epoch in range(6)]

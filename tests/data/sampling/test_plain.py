@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from fastfusion import data, layouts
-from fastfusion.data import ClipStore, InertialSampler, Sampling, SkeletonSampler, window_times
+from fastfusion.data import ClipStore, Sampling, SkeletonSampler, window_times
 from fastfusion.data.sampling import plain
+from fastfusion.data.sampling.settings import InertialWindows
 from tests.data.sampling.test_skeleton import EVERY_CLIP, ragged
 
 
@@ -32,9 +33,13 @@ def test_windows_are_the_skeleton_samplers(stream):
 
 
 @pytest.mark.parametrize("steps", [1, 3, 7, 8, 11, 25])
-def test_windows_are_the_inertial_samplers_at_every_length(steps):
+@pytest.mark.parametrize("overview", [0, 12])
+def test_windows_are_the_inertial_samplers_at_every_length(steps, overview):
     store = ClipStore.from_arrays(np.arange(length)[None, :, None, None] for length in range(1, 300))
     clips = data.Clips([""] * len(store), data.ClipFormat(inertial_channels=1), None, store, None)
-    batch = InertialSampler(clips, [1.0], [2.0]).windows(range(len(store)), window_times(len(store), steps), 4, 3)
-    settings = {"steps": steps, "window": 4, "stride": 3, "mean": [1.0], "deviation": [2.0]}
+    windows = {"window": 4, "stride": 3, "overview": overview}
+    sampling = data.MultimodalSampling(steps, inertial=InertialWindows(**windows))
+    sampler = data.MultimodalSampler(clips, ["inertial"], sampling, statistics=([1.0], [2.0]))
+    batch = sampler(range(len(store))).inputs["inertial"]
+    settings = {"steps": steps, **windows, "mean": [1.0], "deviation": [2.0]}
     assert_gives(batch, plain.inertial_in_windows, store, clips.format, **settings)

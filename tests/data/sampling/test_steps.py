@@ -32,10 +32,11 @@ def test_an_axis_without_a_range():
     assert_steps_give(SkeletonSampler(clips, sampling)([0]), skeleton_input(clips.format, sampling), clips.skeleton)
 
 
-@pytest.mark.parametrize("steps", [3, 8])
-def test_the_described_steps_are_what_the_multimodal_sampler_does(steps):
+@pytest.mark.parametrize(("steps", "overview"), [(3, 0), (8, 16)])
+def test_the_described_steps_are_what_the_multimodal_sampler_does(steps, overview):
     clips = data.synthetic(2, 1)
-    skeleton, inertial = SkeletonWindows(stream="bone_motion", window=6, stride=2), InertialWindows(window=9, stride=3)
+    skeleton = SkeletonWindows(stream="bone_motion", window=6, stride=2)
+    inertial = InertialWindows(window=9, stride=3, overview=overview)
     statistics = [row.tolist() for row in clips.inertial.channel_statistics(range(16))]
     sampling = MultimodalSampling(steps, skeleton=skeleton, inertial=inertial)
     inputs = MultimodalSampler(clips, clips.modalities, sampling, statistics=statistics)(range(16)).inputs
