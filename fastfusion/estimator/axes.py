@@ -12,6 +12,7 @@ from fastfusion.data.core.anatomy import FEWEST_JOINTS
 from fastfusion.data.formats.tables.flat_rows import NARROWEST_SKELETON
 from fastfusion.data.formats.tables.modality import modality_of_rows
 from fastfusion.errors import InputError
+from fastfusion.layouts import BY_JOINT_COUNT
 
 StatedAxes = str | Mapping[str, str] | None
 
@@ -82,11 +83,15 @@ def _skeleton_axes(arrays: Sequence[np.ndarray]) -> str:
     if len(shape) in (3, 4) and 2 <= shape[-1] <= 4 and not (len(shape) == 3 and 2 <= shape[0] <= 4):
         sample = [array if array.ndim == 3 else array[0] for array in _sample(arrays, len(shape))]
         frames, joints = (len({array.shape[axis] for array in sample}) for axis in (0, 1))
-        if frames > joints or (frames == joints and _smoother_axis(sample) != 1):
+        smoother, looks_swapped = (
+            _smoother_axis(sample),
+            shape[-3] in BY_JOINT_COUNT and shape[-2] not in BY_JOINT_COUNT,
+        )
+        if frames > joints or (frames == joints and (smoother == 0 or (smoother is None and not looks_swapped))):
             return USUAL["skeleton"]
     if len(shape) not in (3, 4):
         raise _question(shape, "reshape skeletons to [time, joints, channels]")
-    example = "'CTV' or 'VTC'" if len(shape) == 3 else "'CTVP' or 'TPVC'"
+    example = "'TVC', 'CTV' or 'VTC'" if len(shape) == 3 else "'CTVP' or 'TPVC'"
     raise _question(
         shape, f"they do not look like [time, joints, channels]. Name the axes with a parameter such as axes={example}"
     )

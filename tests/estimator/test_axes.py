@@ -46,6 +46,7 @@ def test_skeletons_in_another_order_are_read_only_once_it_is_named(axes, length)
         (noise(50), "axes='T'"),
         (noise(6, 128), "axes='CT'"),
         (noise(16, 16), "axes='TC'"),
+        (noise(20, 12, 3), "'VTC'"),
         (noise(100, 2, 3), "axes='TSC'"),
         ([clip.reshape(len(clip), -1) for clip in POSES], "Reshape skeletons"),
         ([{"skeleton": clip.reshape(len(clip), -1)} for clip in POSES], "reshape skeletons"),
