@@ -14,7 +14,7 @@ from fastfusion.inference.timelines.scores import Labelled, score_recordings
 from fastfusion.inference.windows import Span
 
 MAX_RECORDINGS = 12
-MAX_LINES = 10  # of one recording
+MAX_LINES = 72  # of all the recordings together
 SEGMENTS_IN_A_LINE = 20  # of the usual length, side by side
 _TICKS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600)  # seconds
 _MOST_TICKS = 12
@@ -43,7 +43,7 @@ def timeline_sections(evaluation: TimelineEvaluation) -> dict[str, Any]:
         "subjects": sorted(subjects, key=lambda row: row["segment_f1"]),
         "actions": sorted(actions, key=lambda row: row["segment_f1"]),
         "colours": colours,
-        "recordings": [_drawn(ranked[place], colours) for place in shown],
+        "recordings": [_drawn(ranked[place], colours, MAX_LINES // len(shown)) for place in shown],
         "recording_count": len(ranked),
     }
 
@@ -53,11 +53,11 @@ def clock(seconds: float, decimals: int = 0) -> str:
     return f"{'-' if seconds < 0 else ''}{minutes:.0f}:{rest:0{2 + bool(decimals) + decimals}.{decimals}f}"
 
 
-def _drawn(recording: Labelled, colours: dict[str, str]) -> dict[str, Any]:
+def _drawn(recording: Labelled, colours: dict[str, str], most_lines: int) -> dict[str, Any]:
     """A long recording is broken into lines, so that its usual segment is wide enough to see."""
     duration = recording.end - recording.start
     usual = statistics.median([span.end - span.start for span in recording.truth or recording.predicted] or [duration])
-    count = int(np.clip(math.ceil(duration / (SEGMENTS_IN_A_LINE * usual)), 1, MAX_LINES))
+    count = int(np.clip(math.ceil(duration / (SEGMENTS_IN_A_LINE * usual)), 1, most_lines))
     length = duration / count
     step = next((step for step in _TICKS if length <= _MOST_TICKS * step), length)
     lines = []
