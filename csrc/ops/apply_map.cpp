@@ -49,7 +49,9 @@ constexpr Index kRows = 96;
 template <bool kTransposed>
 void mix(const Pool& pool, const Tensor& map, const Tensor& from, const Tensor& to) {
   const Index rows = map.size[2], tokens = map.size[3], segments = from.size[1], channels = from.size[3];
-  const Index per_sample = std::min(segments, ceil_div(segments * channels, 512));
+  // No sum runs across segments, so their split may follow the threads.
+  const Index for_threads = ceil_div(pool.threads, from.size[0]);
+  const Index per_sample = std::min(segments, std::max(for_threads, ceil_div(segments * channels, 512)));
   const Index columns = ceil_div(segments, per_sample) * channels, block = std::min(rows, kRows);
   for_each_task(pool, from.size[0] * per_sample, from.elements * rows / 16, [&] {
     return [&, weights = Factor(map, block, tokens), values = Factor(map, kTransposed ? block : tokens, columns),

@@ -52,10 +52,15 @@ class ChannelWalk {
   // A table with `value(channel)` in each lane.
   template <class Value>
   std::vector<Vec> spread(Value value) const {
-    std::vector<float> values(channels_);
-    for (Index c = 0; c < channels_; ++c) values[c] = value(c);
     std::vector<Vec> table(slots_);
-    each_lane([&](Index slot, Index lane, Index c) { table[slot][lane] = values[c]; });
+    float* const lanes = reinterpret_cast<float*>(table.data());
+    for (Index c = 0; c < channels_; ++c) {
+      if (planar_) table[c] = splat(value(c));
+      else lanes[c] = value(c);
+    }
+    for (Index i = channels_; !planar_ && i < period_; i += channels_) {
+      std::copy_n(lanes, std::min(channels_, period_ - i), lanes + i);
+    }
     return table;
   }
 

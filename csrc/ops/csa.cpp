@@ -19,13 +19,11 @@ struct Weights {
 
   static Index count(Index c) { return (1 + kTaps) * c * c + 4 * c; }
 
-  Weights(float* flat, Index c)
-      : mix(flat),
-        mix_bias(mix + c * c),
-        taps(mix_bias + c),
-        tap_bias(taps + kTaps * c * c),
-        gain(tap_bias + c),
-        shift(gain + c) {}
+  // One after another in memory.
+  static Weights in(float* flat, Index c) {
+    float *const taps = flat + c * c + c, *const tap_bias = taps + kTaps * c * c;
+    return {flat, flat + c * c, taps, tap_bias, tap_bias + c, tap_bias + 2 * c};
+  }
 };
 
 float dot(const float* a, const float* b, Index count) {
@@ -53,7 +51,8 @@ struct Part {
   Weights weights;
   Floats a1, stencils;
 
-  Part(Grid grid, Index c, float* flat) : grid(std::move(grid)), c(c), weights(flat, c), a1(c), stencils(kTaps * c, 0) {
+  Part(Grid grid, Index c, Weights weights)
+      : grid(std::move(grid)), c(c), weights(weights), a1(c), stencils(kTaps * c, 0) {
     std::copy_n(weights.shift, c, &a1[0]);
     softmax(a1, c);
     for (Index o = 0; o < c; ++o) add_scaled(stencils, a1[o], weights.taps + o * kTaps * c, kTaps * c);
@@ -67,7 +66,8 @@ struct Gradients {
 
   static Index count(Index c) { return Weights::count(c) + kTaps * c + 1; }
 
-  Gradients(float* flat, Index c) : weights(flat, c), stencils(flat + Weights::count(c)), logit(stencils + kTaps * c) {}
+  Gradients(float* flat, Index c)
+      : weights(Weights::in(flat, c)), stencils(flat + Weights::count(c)), logit(stencils + kTaps * c) {}
 
   void add_what_passes_through_a1(const Part& part) const {
     const Index c = part.c;
@@ -394,12 +394,23 @@ struct Slabs {
   }
 };
 
-// `joints` has each part's count, and `weights` a row for each part.
+// The weights of all parts, as `ops.csa` takes them: each is contiguous, with one part after another.
+struct AllWeights {
+  const Tensor &mix, &mix_bias, &taps, &tap_bias, &gain, &shift;
+
+  Weights of(Index part, Index c) const {
+    const auto from = [=](const Tensor& all, Index size) { return all.floats() + part * size; };
+    return {from(mix, c * c),  from(mix_bias, c), from(taps, kTaps * c * c),
+            from(tap_bias, c), from(gain, c),     from(shift, c)};
+  }
+};
+
+// `joints` has each part's count.
 template <class Visit>
-void each_part(const Tensor& x, const Index* joints, const Tensor& weights, Index c, Visit visit) {
-  const Index parts = weights.size[0], all_joints = std::accumulate(joints, joints + parts, Index{0});
+void each_part(const Tensor& x, const Index* joints, Index c, const AllWeights& weights, Visit visit) {
+  const Index parts = weights.gain.elements / c, all_joints = std::accumulate(joints, joints + parts, Index{0});
   for (Index index = 0, first = 0; index < parts; first += joints[index++]) {
-    const Part part(Grid(x, first, joints[index], all_joints), c, weights.floats() + weights.at(index));
+    const Part part(Grid(x, first, joints[index], all_joints), c, weights.of(index, c));
     visit(index, part, Slabs(x, part));
   }
 }
@@ -412,44 +423,49 @@ struct Worker {
       : x(part.grid, channels), dy(part.grid, backward ? channels : 1), group(part, x, eps) {}
 };
 
-void csa_forward(const Pool& pool, const Tensor& x, const Index* joints, const Tensor& weights, Index c, double eps,
-                 const Tensor& y) {
-  each_part(x, joints, weights, c, [&](Index, const Part& part, const Slabs& slabs) {
-    for_each_task(pool, slabs.chunks, slabs.cost, [&] {
-      return [&, worker = std::make_unique<Worker>(part, slabs.channels, false, eps)](Index chunk) {
-        slabs.each(chunk, [&](Index sample, Index first, Index channels) {
-          worker->x.read(x, sample, first, channels);
-          for (Index start = 0; start < channels; start += c) worker->group.forward(start);
-          worker->x.write(y, sample, first, channels);
-        });
-      };
-    });
-  });
+void csa_forward(const Pool& pool, const Tensor& x, const Index* joints, Index c, double eps, const Tensor& mix,
+                 const Tensor& mix_bias, const Tensor& taps, const Tensor& tap_bias, const Tensor& gain,
+                 const Tensor& shift, const Tensor& y) {
+  each_part(x, joints, c, {mix, mix_bias, taps, tap_bias, gain, shift},
+            [&](Index, const Part& part, const Slabs& slabs) {
+              for_each_task(pool, slabs.chunks, slabs.cost, [&] {
+                return [&, worker = std::make_unique<Worker>(part, slabs.channels, false, eps)](Index chunk) {
+                  slabs.each(chunk, [&](Index sample, Index first, Index channels) {
+                    worker->x.read(x, sample, first, channels);
+                    for (Index start = 0; start < channels; start += c) worker->group.forward(start);
+                    worker->x.write(y, sample, first, channels);
+                  });
+                };
+              });
+            });
 }
 
-void csa_backward(const Pool& pool, const Tensor& x, const Index* joints, const Tensor& weights, Index c, double eps,
-                  const Tensor& dy, const Tensor& dx, const Tensor& dweights) {
-  each_part(x, joints, weights, c, [&](Index index, const Part& part, Slabs slabs) {
-    // Each chunk has its own sums, which grow with c². Very wide groups get fewer chunks.
-    constexpr Index kMostFloats = 1 << 24, kLeastChunks = 8;
-    const Index size = padded(Gradients::count(c));
-    slabs.chunks = std::min(slabs.chunks, std::max(kLeastChunks, kMostFloats / size));
-    const Floats partials(std::max<Index>(slabs.chunks, 1) * size, 0);
-    for_each_task(pool, slabs.chunks, slabs.cost, [&] {
-      return [&, worker = std::make_unique<Worker>(part, slabs.channels, true, eps)](Index chunk) {
-        const Gradients sums(partials + chunk * size, c);
-        slabs.each(chunk, [&](Index sample, Index first, Index channels) {
-          worker->x.read(x, sample, first, channels);
-          worker->dy.read(dy, sample, first, channels);
-          for (Index start = 0; start < channels; start += c) worker->group.backward(start, worker->dy, sums);
-          worker->dy.write(dx, sample, first, channels);
-        });
-      };
-    });
-    for (Index chunk = 1; chunk < slabs.chunks; ++chunk) add_scaled(partials, 1, partials + chunk * size, size);
-    Gradients(partials, c).add_what_passes_through_a1(part);
-    std::copy_n(&partials[0], Weights::count(c), dweights.floats() + dweights.at(index));
-  });
+void csa_backward(const Pool& pool, const Tensor& x, const Index* joints, Index c, double eps, const Tensor& mix,
+                  const Tensor& mix_bias, const Tensor& taps, const Tensor& tap_bias, const Tensor& gain,
+                  const Tensor& shift, const Tensor& dy, const Tensor& dx, const Tensor& dweights) {
+  each_part(x, joints, c, {mix, mix_bias, taps, tap_bias, gain, shift},
+            [&](Index index, const Part& part, Slabs slabs) {
+              // Each chunk has its own sums, which grow with c². Very wide groups get fewer chunks.
+              constexpr Index kMostFloats = 1 << 24, kLeastChunks = 8;
+              const Index size = padded(Gradients::count(c));
+              slabs.chunks = std::min(slabs.chunks, std::max(kLeastChunks, kMostFloats / size));
+              const Floats partials(std::max<Index>(slabs.chunks, 1) * size, 0);
+              for_each_task(pool, slabs.chunks, slabs.cost, [&] {
+                return [&, worker = std::make_unique<Worker>(part, slabs.channels, true, eps)](Index chunk) {
+                  const Gradients sums(partials + chunk * size, c);
+                  slabs.each(chunk, [&](Index sample, Index first, Index channels) {
+                    worker->x.read(x, sample, first, channels);
+                    worker->dy.read(dy, sample, first, channels);
+                    for (Index start = 0; start < channels; start += c) worker->group.backward(start, worker->dy, sums);
+                    worker->dy.write(dx, sample, first, channels);
+                  });
+                };
+              });
+              for (Index chunk = 1; chunk < slabs.chunks; ++chunk)
+                add_scaled(partials, 1, partials + chunk * size, size);
+              Gradients(partials, c).add_what_passes_through_a1(part);
+              std::copy_n(&partials[0], Weights::count(c), dweights.floats() + dweights.at(index));
+            });
 }
 
 EXPORT(csa_forward);

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastfusion.ops._library import define, differentiable
-from fastfusion.ops.cpu._native import in_huge_pages, run
+from fastfusion.ops.cpu._native import floats, in_huge_pages, run
 from fastfusion.shapes import dense, empty_like_dense
 
 _ARGUMENTS = "Tensor x, int[] parts, float eps, " + ", ".join(f"Tensor weight{index}" for index in range(6))
@@ -18,8 +18,7 @@ def csa(x: Tensor, parts: list[int], *weights: Tensor, eps: float) -> Tensor:
 
 
 def _problem(x: Tensor, parts: list[int], eps: float, *weights: Tensor) -> tuple[Any, ...]:
-    rows = torch.cat([weight.reshape(len(parts) or 1, -1) for weight in weights], 1).float()
-    return dense(x), parts or [x.shape[3]], rows, weights[-1].shape[-1], float(eps)
+    return dense(x), parts or [x.shape[3]], weights[-1].shape[-1], eps, *map(floats, weights)
 
 
 def _launch_forward(x: Tensor, *rest: Any) -> Tensor:
