@@ -200,7 +200,8 @@ class ActionClassifier(ClassifierMixin, BaseEstimator):
             "device": None if self.device is None else str(self.device),
             "seed": seed.randint(2**31) if isinstance(seed, np.random.RandomState) else seed,
         }
-        keys = flatten(self.settings or {}) | {key: value for key, value in parameters.items() if value is not None}
+        keys: dict[str, Any] = flatten(self.settings or {})
+        keys |= {key: value for key, value in parameters.items() if value is not None}
         if idle := sorted(keys.keys() & flatten(_FIXED).keys()):
             raise InputError(
                 f"settings: '{idle[0]}' does not apply, as fit trains on all of X, as clips, and writes no files"

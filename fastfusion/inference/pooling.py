@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,9 @@ def pool(folds: Iterable[Evaluation | TimelineEvaluation]) -> Evaluation | Timel
 
 def _joined(first: Evaluation, second: Evaluation) -> Evaluation:
     selections = first.selection, second.selection
-    rows = {key: np.concatenate([getattr(own, key) for own in selections]) for key in ("clips", "labels", "duplicated")}
+    rows: dict[str, Any] = {
+        key: np.concatenate([getattr(own, key) for own in selections]) for key in ("clips", "labels", "duplicated")
+    }
     ablated = {
         name: np.concatenate([logits, second.ablated_logits[name]])
         for name, logits in first.ablated_logits.items()

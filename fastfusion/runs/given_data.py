@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from fastfusion.errors import InputError
 from fastfusion.settings import toml_value
 
 _FORMAT_KEYS = sorted({key.name for key in fields(LoadOptions)} & {key.name for key in fields(ClipFormat)})
-_WITHOUT = {
+_WITHOUT: dict[str, dict[str, Any]] = {
     "skeleton": {"layout": None},
     "inertial": {"inertial_channels": 0, "sensors": (), "sensor_units": (), "inertial_clock": False},
 }
@@ -25,7 +26,7 @@ def as_if_loaded(
     """
     wanted = modalities or dataset.modalities
     present = np.array([dataset.has(modality) for modality in wanted])
-    usable = present.all(0) if options.complete_only else present.any(0)
+    usable = present.sum(0) >= (len(wanted) if options.complete_only else 1)
     if not usable.any():
         needed = (" and " if options.complete_only else " or ").join(wanted)
         raise InputError(f"{dataset.origin}: no clip has {needed}; it holds {' and '.join(dataset.modalities)}")
@@ -56,7 +57,7 @@ def as_if_loaded(
 
 def _only(form: ClipFormat, modalities: Collection[str]) -> ClipFormat:
     for modality in _WITHOUT.keys() - set(modalities):
-        form = ClipFormat(**vars(form) | _WITHOUT[modality])  # type: ignore[operator]
+        form = replace(form, **_WITHOUT[modality])
     return form
 
 

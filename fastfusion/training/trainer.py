@@ -75,11 +75,11 @@ def train_run(
     return results
 
 
-def prepare(recipe: Recipe, world: World) -> tuple[Task, Dataset, Run | None]:
+def prepare(recipe: Recipe, world: World, given: Data = None) -> tuple[Task, Dataset, Run | None]:
     """The task, the data as the run will split it, and the run that lends its first weights."""
     if recipe.timeline.enabled:
         raise InputError("ablate compares runs on clips; compare timelines with `train --timeline --seeds 3`")
-    dataset, lender = _prepare_data(recipe, world, None, None)
+    dataset, lender = _prepare_data(recipe, world, None, given)
     return _task(recipe, dataset, lender), dataset, lender
 
 

@@ -16,7 +16,7 @@ from fastfusion.inference.timelines.scores import Labelled
 from fastfusion.inference.windows import Span
 from fastfusion.report import timelines, write_folds_report
 from fastfusion.report.calibration import Calibration
-from tests.timelines import train_timeline
+from tests.timelines import train_timeline, write_manifest
 from tests.tiny_runs import TINY, train
 
 ODD_NAMES = ("<script>go()</script>", "$x^{2$ & co", "<b>跳ぶ</b>", "{{ 7*7 }}")
@@ -126,11 +126,15 @@ def test_folds_are_pooled_by_clip_and_shown_by_subject(clips, tmp_path, monkeypa
     ]
 
 
-def test_a_timeline_run_shows_its_recordings(recordings, tmp_path):
-    results = train_timeline(tmp_path, recordings, "report=true", "epochs=1", "min_steps_per_epoch=1")
-    page = Page(tmp_path / "report.html")
-    assert {"True against predicted timelines", "Curves", "4_inertial.npy", "shake"} <= set(page.texts)
-    assert page.row("Test")[0] == page.row("Scores per subject")[7] == f"{results['test']['segment_f1']:.1%}"
+def test_a_timeline_run_and_its_folds_show_their_recordings(tmp_path):
+    settings = ("report=true", "epochs=1", "min_steps_per_epoch=1")
+    results = train_timeline(tmp_path / "run", write_manifest(tmp_path / "data", subjects=2), *settings, folds=True)
+    fold, pooled = Page(tmp_path / "run/subject-1/report.html"), Page(tmp_path / "run/report.html")
+    assert {"True against predicted timelines", "Curves", "1_inertial.npy", "shake"} <= set(fold.texts)
+    score = results["members"]["subject-1"]["test"]["segment_f1"]
+    assert fold.row("Test")[0] == fold.row("Scores per subject")[7] == f"{score:.1%}"
+    assert {"0_inertial.npy", "1_inertial.npy"} <= set(pooled.texts)
+    assert (results["test"]["pooled"]["segments"], pooled.row("All folds, pooled")[5]) == (12, "12")
 
 
 def test_a_long_recording_is_drawn_in_lines_and_its_names_stay_text(tmp_path):

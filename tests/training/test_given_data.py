@@ -5,7 +5,7 @@ import pytest
 
 from fastfusion import data, training
 from fastfusion.errors import InputError
-from tests.tiny_runs import same_weights, skeleton_files, train
+from tests.tiny_runs import same_weights, skeleton_files, tiny, train
 
 
 def in_memory(clips, **options):
@@ -43,6 +43,13 @@ def test_arrays_train_streams_and_resume(clips, tmp_path):
         )
 
 
+def test_an_ablation_is_scored_on_the_datasets_own_split(clips, tmp_path):
+    dataset = data.load(clips)
+    dataset = dataclasses.replace(dataset, splits=dataset.splits | {"test": dataset.splits["test"][:3]})
+    results = training.ablate(tiny("epochs=1"), dataset, tmp_path, ["input.frames=12"], seeds=1, quiet=True)
+    assert [row["clips"] for row in results["table"]] == [3, 3]
+
+
 def test_clips_without_the_recipes_modality_are_left_out(clips, tmp_path):
     files = skeleton_files(clips)
     parts = [{"skeleton": file, "inertial": np.random.default_rng(0).normal(size=(50, 3))} for file in files]
@@ -55,6 +62,8 @@ def test_what_cannot_be_used_is_named(clips, tmp_path):
     clip = np.load(skeleton_files(clips)[0])
     with pytest.raises(InputError, match=r'not read with the recipe\'s data.channels = "xy"'):
         train(tmp_path, in_memory(clips), "data.channels=xy")
+    with pytest.raises(InputError, match="files of whole recordings"):
+        train(tmp_path, in_memory(clips), "timeline.enabled=true")
     with pytest.raises(InputError, match="a path or a Dataset, not ndarray"):
         train(tmp_path, clip)
     for labels, cause in [([1], "2 clips, but 1 label"), ([1, np.nan], "clip 1: has no label"), (np.eye(2), "a row")]:

@@ -12,7 +12,7 @@ from fastfusion.errors import InputError
 from fastfusion.inference.cost import model_cost
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.runs.folder import METRICS
-from fastfusion.runs.selection import SPLIT_KEYS, Split, with_data_path
+from fastfusion.runs.selection import SPLIT_KEYS, Data, Split, with_data_path
 from fastfusion.runtime.distributed import World, join_world
 from fastfusion.tasks import load_recipe
 from fastfusion.training.engine.monitor import Monitor
@@ -30,7 +30,7 @@ class _Plan(NamedTuple):
 
 def ablate(
     recipe: Recipe | str | Path,
-    data: str | Path | None,
+    data: Data,
     out: str | Path,
     variants: Sequence[str] = (),
     *,
@@ -53,14 +53,14 @@ def ablate(
     subfolders = {_subfolder(number, name): varied for number, (name, varied) in enumerate(recipes.items())}
     levels = [Level("variants", subfolders), *seed_levels(recipe, seeds)]
     with join_world(recipe.device) as world:
-        plans = {name: _plan(name, varied, world) for name, varied in recipes.items()}
+        plans = {name: _plan(name, varied, world, data) for name, varied in recipes.items()}
         split, clips, _ = plans[BASELINE]
         if other := next((name for name, plan in plans.items() if (plan.split, plan.clips) != (split, clips)), None):
             raise InputError(f"the variant '{other}' cannot be compared: it is scored on other clips than the recipe")
         if not clips or (split == "test" and not recipe.test):
             raise InputError("there are no clips to compare the variants on; add --set validation=0.25")
 
-        members = train_members(recipe, folder, levels, world, Monitor(quiet=quiet or not world.leads), resume)
+        members = train_members(recipe, folder, levels, world, Monitor(quiet=quiet or not world.leads), resume, data)
         accuracies = [[own[split]["top1"] for own in m.get("members", {"": m}).values()] for m in members.values()]
         rows = []
         for name, (subfolder, member), own in zip(recipes, members.items(), accuracies, strict=True):
@@ -73,10 +73,10 @@ def ablate(
     return results
 
 
-def _plan(name: str, recipe: Recipe, world: World) -> _Plan:
+def _plan(name: str, recipe: Recipe, world: World, data: Data) -> _Plan:
     """Sets the run up as training will, so that a variant that cannot start is refused before any has been trained."""
     try:
-        task, dataset, lender = prepare(recipe, world)
+        task, dataset, lender = prepare(recipe, world, data)
         build_learner(task, dataset, lender, World(torch.device("cpu")), Monitor(quiet=True))
         cost = model_cost(task)
     except InputError as error:
