@@ -44,10 +44,12 @@ def formula(threads, instruction, *operands):
     _apply(_FORMULAS[instruction.opcode], threads, instruction, *operands)
 
 
-@carries_out("min", "max", modifiers="ftz|NaN")
+@carries_out("min", "max", modifiers="ftz|NaN|relu")
 def extreme(threads, instruction, *operands):
     ignoring_nan, keeping_nan = (np.fmin, np.minimum) if instruction.opcode == "min" else (np.fmax, np.maximum)
-    _apply(keeping_nan if "NaN" in instruction.modifiers else ignoring_nan, threads, instruction, *operands)
+    choose = keeping_nan if "NaN" in instruction.modifiers else ignoring_nan
+    clamped = "relu" in instruction.modifiers
+    _apply((lambda a, b: np.maximum(choose(a, b), 0)) if clamped else choose, threads, instruction, *operands)
 
 
 @carries_out("fma", modifiers="rn|rm|ftz")
