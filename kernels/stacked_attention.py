@@ -4,14 +4,14 @@ from torch import Tensor
 
 from fastfusion.kernels.attention.call import Call
 from fastfusion.kernels.attention.launchers import run_backward, run_forward
-from fastfusion.kernels.attention.layout import unpack
+from fastfusion.kernels.attention.layout import Arguments, unpack
 from fastfusion.kernels.runtime.replay import replayed
 from fastfusion.shapes import stacked_attention_buffers
 
 
 def _call(qkv: Tensor, mask: Tensor | None, layout: str, scale: float) -> tuple[Call, tuple[Tensor, ...]]:
     q, k, v = unpack(qkv)
-    return Call(q, k, mask, None, layout, 0.0, None, scale, False), (q, k, v)
+    return Call(q, k, v, Arguments(qkv, mask=mask, layout=layout, scale=scale)), (q, k, v)
 
 
 @replayed

@@ -15,8 +15,9 @@ struct Turn {
 class Rope {
  public:
   // `table` is [2, tokens, head size], or null for no rotation: each pair's (cos, cos), and then its (-sin, sin).
-  Rope(const Tensor* table = nullptr) {
-    if (table) cos_ = table->floats(), sin_ = cos_ + table->stride[0], channels_ = table->size[2];
+  // The first token's row is at `offset`.
+  Rope(const Tensor* table = nullptr, Index offset = 0) {
+    if (table) cos_ = table->floats() + offset, sin_ = cos_ + table->stride[0], channels_ = table->size[2];
   }
 
   bool turns() const { return cos_; }
@@ -26,6 +27,18 @@ class Rope {
     if (!cos_) return {false, Vec{}, Vec{}};
     const Index at = token * channels_ + channel, count = channels_ - channel;
     return {true, load(cos_ + at, count), direction * load(sin_ + at, count)};
+  }
+
+  // For pairs (i, i + D/2), with a table whose rows are laid out likewise. It turns one token's channels in place.
+  INLINE void turn_halves(Index token, float* channels, float direction) const {
+    const Index half = channels_ / 2;
+    const Elements x{channels, false};
+    for (Index c = 0; c < half; c += kLanes) {
+      const Index at = token * channels_ + half + c, count = half - c;
+      const Vec cos = load(cos_ + at, count), sin = direction * load(sin_ + at, count);
+      const Vec a = x.load(c, count), b = x.load(half + c, count);
+      x.store(c, count, a * cos - b * sin), x.store(half + c, count, a * sin + b * cos);
+    }
   }
 
  private:

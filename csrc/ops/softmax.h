@@ -11,8 +11,9 @@ struct Scores {
   float* data;
   Index count, step;
 
-  // Scores of -inf get no weight. Returns 1 / (Σ exp(s) + β), which β's gradient needs.
-  INLINE Vec softmax(float log_beta) const {
+  // Scores of -inf get no weight. Returns exp(unit) / (Σ exp(s) + β), which β's gradient needs, or with a unit of
+  // log β that of log β.
+  INLINE Vec softmax(float log_beta, float unit = 0) const {
     const auto [data, count, step] = *this;
     Vec top = splat(log_beta);
     for (Index i = 0; i < count; ++i) top = max(load(data + i * step), top);
@@ -27,7 +28,7 @@ struct Scores {
     total = sum_across<kRun / 2>(total) + (log_beta == -INFINITY ? Vec{} : exp(log_beta - top));
     const Vec share = 1 / (total == 0 ? splat(1) : total);
     for (Index i = 0; i < count; ++i) store(data + i * step, load(data + i * step) * share);
-    return exp(-top) * share;
+    return exp(unit - top) * share;
   }
 
   // After `softmax`: turns the weights' gradient, laid out as they are, into the scores'. Returns Σ weight · gradient.

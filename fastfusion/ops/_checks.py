@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -46,9 +47,15 @@ def check_stack(x: Tensor, weight: Tensor, layer_shape: tuple[str, ...]) -> None
         raise ValueError(f"weight must not be empty, but has shape {list(weight.shape)}")
 
 
+def check_number(name: str, value: float) -> None:
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real | torch.SymFloat)):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+
+
 def check_positive(name: str, value: float) -> None:
     if isinstance(value, Tensor):
         raise TypeError(f"{name} must be a number; a tensor would get no gradient")
+    check_number(name, value)
     if not 0 < value < math.inf:
         raise ValueError(f"{name} must be positive and finite, not {value}")
 
@@ -69,7 +76,9 @@ def check_beta(beta: float | Tensor, heads: int, like: Tensor) -> None:
     """Require one β for each head, or one finite number that is at least 0."""
     if isinstance(beta, Tensor):
         check_tensor("beta", beta, (heads,), like=like)
-    elif not 0 <= beta < math.inf:
+        return
+    check_number("beta", beta)
+    if not 0 <= beta < math.inf:
         raise ValueError(f"beta must be finite and at least 0, not {beta}")
 
 

@@ -90,6 +90,25 @@ class Fusion(Operator):
         return "fused" if possible and self.check(*arguments, **options) is None else "reference"
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Replacement(Operator):
+    """A function of PyTorch's. "auto" leaves to the `original` every call that is not ours to win, even a wrong one."""
+
+    original: Callable[..., Any]
+    wins: Callable[..., bool]
+
+    def choose(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
+        if backend.current_backend() != "auto":
+            return Operator.choose(self, arguments, options)
+        try:
+            ours = backend.accelerates(arguments[0]) and self.wins(*arguments, **options)
+            if ours and stand_in(arguments) is None and self.check(*arguments, **options) is None:
+                return "fused" if backend.takes_kernels(arguments[0]) else "cpu"
+        except (TypeError, ValueError):
+            pass
+        return "original"
+
+
 def may_fuse(x: Tensor, eager_only: bool = True) -> bool:
     """Whether operators on x may be fused. `eager_only` needs autograd itself to run their backward pass."""
     if eager_only and (torch.compiler.is_compiling() or not torch.is_grad_enabled()):
@@ -117,6 +136,7 @@ def forced(name: str) -> Iterator[list[tuple[str, str]]]:
     ran = []
 
     def note(operator: Operator, chosen: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        chosen = Operator.choose(operator, arguments, options) if chosen == "original" else chosen
         ran.append((operator.name, chosen))
         return getattr(operator, chosen)(*arguments, **options)
 

@@ -1,11 +1,13 @@
 """Softmax attention along one axis of a modality × time grid."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fastfusion import reference
+from fastfusion.kernels.attention.layout import Arguments
 from fastfusion.ops._attention import attention, limit, scale_for
 from fastfusion.ops._checks import autocast, check_like, check_scores, check_tensor
 from fastfusion.ops._dispatch import Operator
@@ -31,7 +33,7 @@ def axis_attention(
     Returns:
         [B,N,T,H,D]. Absent tokens give zeros and get zero gradients.
     """
-    return _apart(autocast(q), autocast(k), autocast(v), axis, scale=scale, mask=mask)
+    return _apart(autocast(q), autocast(k), autocast(v), axis=axis, scale=scale, mask=mask)
 
 
 def axis_attention_packed(qkv: Tensor, axis: str, *, scale: float | None = None, mask: Tensor | None = None) -> Tensor:
@@ -39,7 +41,7 @@ def axis_attention_packed(qkv: Tensor, axis: str, *, scale: float | None = None,
 
     Its gradient is written as one tensor, which spares the copy that autograd makes for slices.
     """
-    return _packed(autocast(qkv), axis, scale=scale, mask=mask)
+    return _packed(autocast(qkv), axis=axis, scale=scale, mask=mask)
 
 
 def _check_options(name: str, q: Tensor, axis: str, scale: float | None, mask: Tensor | None) -> str | None:
@@ -62,22 +64,20 @@ def _check_packed(qkv: Tensor, axis: str, scale: float | None, mask: Tensor | No
     return _check_options("qkv", qkv, axis, scale, mask)
 
 
-def _apart_on(kernels: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda q, k, v, axis, scale, mask: kernels(
-        q, k, v, mask, None, LAYOUTS[axis], 0.0, None, scale_for(q, scale), False
-    )
+def _run(
+    kernels: Callable[..., Tensor],
+    q: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    axis: str,
+    scale: float | None,
+    mask: Tensor | None,
+) -> Tensor:
+    """Without k and v, q is packed."""
+    return kernels(*Arguments(q, k, v, mask=mask, layout=LAYOUTS[axis], scale=scale_for(q, scale)))
 
 
-def _packed_on(kernels: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    apart = _apart_on(kernels)
-    return lambda qkv, axis, scale, mask: apart(qkv, None, None, axis, scale, mask)
-
-
-_apart = Operator("axis_attention", _check, reference.axis_attention, _apart_on(attention), _apart_on(native.attention))
-_packed = Operator(
-    "axis_attention_packed",
-    _check_packed,
-    reference.axis_attention_packed,
-    _packed_on(attention),
-    _packed_on(native.attention),
-)
+_fused, _native = partial(_run, attention), partial(_run, native.attention)
+_apart = Operator("axis_attention", _check, reference.axis_attention, fused=_fused, cpu=_native)
+_packed = Operator("axis_attention_packed", _check_packed, reference.axis_attention_packed, fused=_fused, cpu=_native)

@@ -9,6 +9,10 @@ from fastfusion.reference.contrastive_loss import contrastive_loss
 from fastfusion.reference.csa import csa, mag
 from fastfusion.reference.linear_act import linear_act
 from fastfusion.reference.pooled_attention import apply_map, attention_map, pooled_attention, pooled_attention_packed
+from fastfusion.reference.scaled_dot_product_attention import (
+    scaled_dot_product_attention,
+    scaled_dot_product_attention_packed,
+)
 from fastfusion.reference.temporal_shift import temporal_shift
 
 __all__ = [
@@ -28,5 +32,7 @@ __all__ = [
     "mag",
     "pooled_attention",
     "pooled_attention_packed",
+    "scaled_dot_product_attention",
+    "scaled_dot_product_attention_packed",
     "temporal_shift",
 ]

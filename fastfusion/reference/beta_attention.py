@@ -3,8 +3,16 @@
 import torch
 from torch import Tensor
 
-from fastfusion.reference.rope import rotate
-from fastfusion.reference.softmax_beta import softmax_beta
+from fastfusion.reference import dropout
+from fastfusion.reference.rope import rope_turns, turn
+from fastfusion.reference.softmax_beta import biased, softmax_beta, softmax_sinks
+
+
+def first_query(queries: int, keys: int, causal: bool | str, q_offset: int | None, k_offset: int) -> int:
+    """The position of the first query. By default it is the first key's, or else the last query has the last key's."""
+    if q_offset is not None:
+        return q_offset
+    return k_offset + keys - queries if causal == "lower_right" else k_offset
 
 
 def beta_attention(
@@ -13,37 +21,86 @@ def beta_attention(
     v: Tensor,
     *,
     beta: float | Tensor = 1.0,
-    rope: bool = True,
+    sinks: Tensor | None = None,
+    rope: bool | str = True,
     rope_base: float = 10000.0,
+    rope_cos: Tensor | None = None,
+    rope_sin: Tensor | None = None,
     scale: float | None = None,
     mask: Tensor | None = None,
-    causal: bool = False,
+    bias: Tensor | None = None,
+    causal: bool | str = False,
+    window: int | None = None,
+    q_offset: int | None = None,
+    k_offset: int = 0,
+    dropout_p: float = 0.0,
 ) -> Tensor:
-    """Softmax-β(scale · rope(q)·rope(k)ᵀ) · v, for q [B,H,Lq,D] and k, v [B,H,Lk,D]."""
-    if mask is not None:  # a weight of zero would not stop a NaN
-        k, v = (torch.where(mask[:, None, :, None], x, 0.0) for x in (k, v))
+    """dropout(Softmax-β(scale · rope(q)·rope(k)ᵀ + bias)) · v, for q [B,H,Lq,D] and k, v [B,Hk,Lk,D]."""
+    queries, keys = q.shape[2], k.shape[2]
+    q_offset = first_query(queries, keys, causal, q_offset, k_offset)
+    if mask is not None and mask.ndim == 2:
+        k, v = (torch.where(mask[:, None, :, None], x, 0.0) for x in (k, v))  # a weight of zero would not stop a NaN
+        mask = mask[:, None, None, :]
+    if k.shape[1] != q.shape[1]:
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     if rope:
-        q, k = rotate(q, rope_base), rotate(k, rope_base)
+        tables = [x if x is None else x.unsqueeze(-3) for x in (rope_cos, rope_sin)]
+        q = turn(q, *rope_turns(q, queries, q_offset, rope_base, *tables), rope == "half")
+        k = turn(k, *rope_turns(k, keys, k_offset, rope_base, *tables), rope == "half")
     scores = q * (q.shape[-1] ** -0.5 if scale is None else scale) @ k.mT
+    if bias is not None:
+        scores = biased(scores, bias)
     if mask is not None:
-        scores = scores.masked_fill(~mask[:, None, None, :], -torch.inf)
-    if causal:
-        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
-        scores = scores.masked_fill(future, -torch.inf)
-    return softmax_beta(scores, beta) @ v
+        scores = scores.masked_fill(~mask, -torch.inf)
+    if causal or window is not None:
+        age = torch.arange(queries, device=q.device)[:, None] - torch.arange(keys, device=q.device)
+        age = age + (q_offset - k_offset)  # of each key, as each query sees it
+        if causal:
+            scores = scores.masked_fill(age < 0, -torch.inf)
+        if window is not None:
+            scores = scores.masked_fill(age.abs() >= window, -torch.inf)
+    weights = softmax_beta(scores, beta) if sinks is None else softmax_sinks(scores, sinks)
+    if dropout_p:
+        kept = dropout.kept_by(dropout.draw_seeds(q.device), weights.shape, dropout_p)
+        weights = weights * kept * dropout.gain(dropout_p)
+    return weights.to(v.dtype) @ v
 
 
 def beta_attention_packed(
     qkv: Tensor,
     *,
     beta: float | Tensor = 1.0,
-    rope: bool = True,
+    sinks: Tensor | None = None,
+    rope: bool | str = True,
     rope_base: float = 10000.0,
+    rope_cos: Tensor | None = None,
+    rope_sin: Tensor | None = None,
     scale: float | None = None,
     mask: Tensor | None = None,
-    causal: bool = False,
+    bias: Tensor | None = None,
+    causal: bool | str = False,
+    window: int | None = None,
+    offset: int = 0,
+    dropout_p: float = 0.0,
 ) -> Tensor:
     """`beta_attention` from qkv [B,L,3,H,D] to [B,L,H,D]."""
     q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
-    out = beta_attention(q, k, v, beta=beta, rope=rope, rope_base=rope_base, scale=scale, mask=mask, causal=causal)
+    out = beta_attention(
+        q,
+        k,
+        v,
+        beta=beta,
+        sinks=sinks,
+        rope=rope,
+        rope_base=rope_base,
+        rope_cos=rope_cos,
+        rope_sin=rope_sin,
+        scale=scale,
+        mask=mask,
+        bias=bias,
+        causal=causal,
+        window=window,
+        k_offset=offset,
+        dropout_p=dropout_p,
+    )
     return out.transpose(1, 2)

@@ -42,3 +42,17 @@ class Case:
 def apart(outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Outputs of one shape get the same gradient. Here the last gets another, so that a kernel cannot mistake them."""
     return *outputs[:-1], outputs[-1] * -0.5
+
+
+def seeded(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For `Case.fusion`: an operator with dropout, which then drops the same weights in every call."""
+
+    def call(**arguments: Any) -> Tensor:
+        device = next(iter(arguments.values())).device
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            (
+                torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+            ).manual_seed(2)
+            return operator(**arguments)
+
+    return call

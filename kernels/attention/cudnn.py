@@ -26,7 +26,8 @@ def serves(call: Call, q: Tensor) -> bool:
     return (
         job.queries >= LEAST_LENGTH
         and job.queries == job.keys
-        and job.mask is None
+        and all(x is None for x in (job.mask, job.bias, job.noise, job.earliest, job.latest))
+        and call.value_size == job.HEAD.value
         and len(call.layout) == 3
         and job.HEAD.value in (64, 128)
         and q.is_cuda

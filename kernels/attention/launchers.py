@@ -1,11 +1,13 @@
 """The forward and backward operators: allocate, then hand over to the kernels that suit the length."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fastfusion.kernels.attention import cudnn, resident, single_tile, streamed
 from fastfusion.kernels.attention.call import Call
-from fastfusion.kernels.attention.layout import forward_buffers, gradient_buffers, unpack
+from fastfusion.kernels.attention.layout import Arguments, forward_buffers, gradient_buffers, scores_shape, unpack
 from fastfusion.kernels.runtime.replay import replayed
 
 _FAMILIES = {"single_tile": single_tile, "resident": resident, "streamed": streamed}
@@ -24,52 +26,32 @@ def run_backward(call: Call, lse: Tensor, dbeta: Tensor | None, *tensors: Tensor
 
 
 @replayed
-def forward(
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    mask: Tensor | None,
-    betas: Tensor | None,
-    layout: str,
-    beta: float,
-    rope_base: float | None,
-    scale: float,
-    causal: bool,
-) -> tuple[Tensor, Tensor]:
-    q, k, v = unpack(q, k, v)
-    out, lse = forward_buffers(q, layout)
+def forward(*inputs: Any) -> tuple[Tensor, Tensor]:
+    given, (q, k, v) = Arguments(*inputs), unpack(*inputs[:3])
+    out, lse = forward_buffers(given)
     if out.numel():
-        run_forward(Call(q, k, mask, betas, layout, beta, rope_base, scale, causal), lse, q, k, v, out)
+        run_forward(Call(q, k, v, given), lse, q, k, v, out)
     return out, lse
 
 
 @replayed
-def backward(
-    dout: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    mask: Tensor | None,
-    betas: Tensor | None,
-    layout: str,
-    beta: float,
-    rope_base: float | None,
-    scale: float,
-    causal: bool,
-) -> list[Tensor]:
-    """The gradients of those of q, k, v and betas that are there."""
-    gradients = gradient_buffers(q, k, v, layout)
-    q, k, v = unpack(q, k, v)
-    lse = lse.contiguous()
-    dbeta = None if betas is None else torch.empty_like(lse)
+def backward(dout: Tensor, out: Tensor, lse: Tensor, bias_learns: bool, *inputs: Any) -> list[Tensor]:
+    """The gradients of those of q, k, v and betas that are there, and then the bias's if it learns."""
+    given, (q, k, v) = Arguments(*inputs), unpack(*inputs[:3])
+    gradients, lse, dscores = gradient_buffers(given), lse.contiguous(), None
+    dbeta = None if given.betas is None else torch.empty_like(lse)
+    skips = given.causal or given.window is not None  # the kernels may pass over scores outside the band
+    if bias_learns:
+        dscores = (q.new_zeros if skips else q.new_empty)(scores_shape(q, k, given.layout), dtype=torch.float32)
     if out.numel():
-        call = Call(q, k, mask, betas, layout, beta, rope_base, scale, causal)
+        call = Call(q, k, v, given)
+        call.job = call.job._replace(dscores=dscores)
         run_backward(call, lse, dbeta, q, k, v, out, dout, *unpack(*gradients))
     else:
         for gradient in gradients:
             gradient.zero_()
-    if betas is not None and dbeta is not None:
-        gradients.append(dbeta.sum((0, 2)).to(betas.dtype))
+    if given.betas is not None and dbeta is not None:
+        gradients.append(dbeta.sum((0, 2)).to(given.betas.dtype))
+    if given.bias is not None and dscores is not None:  # a replay would not fill in the zeros, and a copy prevents one
+        gradients.append(dscores.sum_to_size(given.bias.shape).to(given.bias.dtype, copy=skips))
     return gradients

@@ -48,9 +48,10 @@ def _hold(
 @triton.jit
 def _scores(
     job: Job, q: tl.tensor, k: tl.tensor, queries: Rows, FIRST: tl.constexpr, SPAN: tl.constexpr, CHUNK: tl.constexpr
-) -> tl.tensor:
+) -> tl.tuple:
+    """The scores of the chunk that starts at FIRST, and its keys."""
     keys = key_rows(job, queries.batch, queries.member, _chunk(FIRST, SPAN, CHUNK))
-    return steps.scores(job, q, k, queries, keys, job.CAUSAL or FIRST + CHUNK >= SPAN)
+    return steps.scores(job, q, k, queries, keys, job.CAUSAL or FIRST + CHUNK >= SPAN), keys
 
 
 @triton.jit
@@ -72,8 +73,8 @@ def resident_forward(
         q_tile = load_turned(q, job, queries, True)
         state = steps.begin_softmax(job, queries)
         for i in tl.static_range(len(held)):
-            s = _scores(job, q_tile, held[i][0], queries, i * CHUNK, SPAN, CHUNK)
-            state = steps.attend(job, state, s, held[i][1])
+            s, chunk = _scores(job, q_tile, held[i][0], queries, i * CHUNK, SPAN, CHUNK)
+            state = steps.attend(job, state, s, held[i][1], queries, chunk)
         steps.end_softmax(job, state, queries, out, lse)
 
 
@@ -102,11 +103,12 @@ def resident_backward(
         queries = query_rows(job, batch, member, first + tl.arange(0, BLOCK))
         do, level = load(dout, job, queries), steps.load_level(job, queries, lse)
         q_tile = load_turned(q, job, queries, True)
-        delta, gradient = tl.zeros_like(level), tl.zeros(q_tile.shape, tl.float32)
+        delta, gradient = tl.zeros(level.shape, tl.float32), tl.zeros(q_tile.shape, tl.float32)
         row = ()  # type: tl.tuple
         for i in tl.static_range(len(held)):
-            p = steps.weight(job, _scores(job, q_tile, held[i][0], queries, i * CHUNK, SPAN, CHUNK), level[:, None])
-            dp = steps.product(job, do, held[i][1].T)
+            s, seen = _scores(job, q_tile, held[i][0], queries, i * CHUNK, SPAN, CHUNK)
+            p = steps.weight(job, s, level[:, None])
+            dp = steps.weight_gradients(job, do, held[i][1], queries, seen)
             delta += tl.sum(p * dp, 1)
             row += ((p, dp),)
         for i in tl.static_range(len(held)):

@@ -6,6 +6,7 @@ from fastfusion.kernels.runtime.launch import Gpu, ceil_div, power_of_two
 from fastfusion.kernels.runtime.tuned import Choices, rule, tuned
 
 RESIDENT_BYTES = 10  # of shared memory, at most, for each element of k in the resident backward kernel
+PAIRWISE = "pairwise"  # the variant that loads a number for each score
 _WARPS = {"num_warps": (1, 2, 4, 8)}
 _BLOCKS = {"BLOCK": (32, 64, 128), "CHUNK": (32, 64, 128), **_WARPS, "num_stages": (1, 2, 3, 4)}
 CHOICES: dict[str, Choices] = {"single_tile": _WARPS, "resident": _BLOCKS, "streamed": _BLOCKS}
@@ -70,6 +71,8 @@ def _shipped(queries: int, keys: int, width: int, float32: bool, gpu: Gpu) -> Pl
 def plan(queries: int, keys: int, width: int, float32: bool, gpu: Gpu, *variant: object) -> Plan:
     """`width` is the padded head size. `variant` is whatever else makes a call's kernels differ from another's."""
     kind, forward, backward, backward_kind = shipped = _shipped(queries, keys, width, float32, gpu)
+    if PAIRWISE in variant:  # there is no shared memory left in which to fetch such tiles ahead
+        forward, backward = (x | {"num_stages": 1} for x in (forward, backward))
     call = f"{queries} queries, {keys} keys, {' '.join(map(str, variant))}"
     if float32:  # both passes must sum a score in the same order
         forward = backward = tuned(f"attention: {call}", forward, CHOICES[kind], gpu)

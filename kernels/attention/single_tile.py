@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfusion.kernels.attention import steps
+from fastfusion.kernels.attention import pairs, steps
 from fastfusion.kernels.attention.call import Call, Operand
 from fastfusion.kernels.attention.steps import product
 from fastfusion.kernels.attention.tiles import (
@@ -67,7 +67,8 @@ def single_tile_forward(
     queries, keys = _tile_rows(job, TILE, SHARED)
     q_tile, k_tile, v_tile = load_turned(q, job, queries, True), load_turned(k, job, keys, False), load(v, job, keys)
     s = _scores(job, q_tile, k_tile, queries, keys, SHARED)
-    steps.end_softmax(job, steps.attend(job, steps.begin_softmax(job, queries), s, v_tile), queries, out, lse)
+    state = steps.attend(job, steps.begin_softmax(job, queries), s, v_tile, queries, keys)
+    steps.end_softmax(job, state, queries, out, lse)
 
 
 @triton.jit
@@ -90,12 +91,13 @@ def single_tile_backward(
     v_tile, do, level = load(v, job, keys), load(dout, job, queries), steps.load_level(job, queries, lse)
 
     p = steps.weight(job, _scores(job, q_tile, k_tile, queries, keys, SHARED), level[:, None])
-    dp = product(job, do, v_tile.T)
+    dp = steps.weight_gradients(job, do, v_tile, queries, keys)
     delta = tl.sum(p * dp, 1)
     ds = p * (dp - delta[:, None])
     rounded = ds.to(do.dtype)
 
-    store(dv, job, keys, product(job, p.to(do.dtype).T, do))
+    pairs.store_score_gradients(job, ds, queries, keys, False)
+    store(dv, job, keys, product(job, pairs.dropped(job, p, queries, keys, False).to(do.dtype).T, do))
     gradient = product(job, rounded, k_tile)
     if TILE == 16 and do.dtype != tl.float32:  # over so few keys, the roundings of ds do not average out
         gradient = product(job, ds - rounded.to(tl.float32), k_tile, gradient)

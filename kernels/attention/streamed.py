@@ -10,10 +10,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfusion.kernels.attention import steps
+from fastfusion.kernels.attention import pairs, steps
 from fastfusion.kernels.attention.call import Call, Operand
 from fastfusion.kernels.attention.steps import product
-from fastfusion.kernels.attention.tiles import Job, key_rows, load, load_turned, query_rows, rows_of, store, turn
+from fastfusion.kernels.attention.tiles import (
+    Job,
+    key_rows,
+    load,
+    load_turned,
+    query_rows,
+    rows_of,
+    store,
+    store_pairs,
+    turn,
+)
 from fastfusion.kernels.runtime.launch import ceil_div, launch, scratch
 
 ROWS_AT_ONCE = 32  # in the passes that only move rows
@@ -33,10 +43,14 @@ def block_of(job: Job, length: tl.tensor, BLOCK: tl.constexpr, LAST_FIRST: tl.co
 def _key_bounds(job: Job, first: tl.tensor, BLOCK: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
     """Where the keys begin, where they begin to meet their end or the diagonal, and where they end."""
     if job.CAUSAL:
-        edge, end = tl.minimum(job.keys, first), tl.minimum(job.keys, first + BLOCK)
+        edge = tl.minimum(job.keys, pairs.last_key(job, first))
+        end = tl.minimum(job.keys, pairs.last_key(job, first + BLOCK))
     else:
         edge, end = job.keys, job.keys
-    return 0, edge // CHUNK * CHUNK, end
+    start = 0 if job.earliest is None else tl.maximum(first + job.earliest, 0) // CHUNK * CHUNK
+    if job.earliest is not None or job.latest is not None:
+        edge = tl.maximum(edge, start)
+    return start, edge // CHUNK * CHUNK, end
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -50,11 +64,15 @@ def turn_rows(
     QUERIES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """y = RoPE of x, or its transpose; a plain copy for SIGN = 0."""
+    """y = RoPE of x, or its transpose; a plain copy for SIGN = 0. Turned rows have their pairs side by side."""
     batch, member, first = block_of(job, length, BLOCK, False)
     rows = rows_of(job, batch, member, first + tl.arange(0, BLOCK), length, False)
-    tile = load(x, job, rows)
-    store(y, job, rows, tile if SIGN == 0 else turn(job, rows, tile, SIGN, QUERIES))
+    if SIGN == 0:
+        store(y, job, rows, load(x, job, rows))
+    elif SIGN == 1:
+        store(y, job, rows, load_turned(x, job, rows, QUERIES))
+    else:
+        store_pairs(y, job, rows, turn(job, rows, load(x, job, rows), SIGN, QUERIES, QUERIES))
 
 
 @triton.jit
@@ -78,7 +96,7 @@ def streamed_forward(
         for start in tl.range(bounds[at_edge], bounds[at_edge + 1], CHUNK):
             keys = key_rows(job, batch, member, start + tl.arange(0, CHUNK))
             s = steps.scores(job, q_tile, load(turned_k, job, keys), queries, keys, at_edge)
-            state = steps.attend(job, state, s, load(v, job, keys))
+            state = steps.attend(job, state, s, load(v, job, keys), queries, keys)
     steps.end_softmax(job, state, queries, out, lse)
 
 
@@ -117,7 +135,7 @@ def streamed_query_gradient(
             keys = key_rows(job, batch, member, start + tl.arange(0, CHUNK))
             k_tile = load(turned_k, job, keys)
             p = steps.weight(job, steps.scores(job, q_tile, k_tile, queries, keys, at_edge), level[:, None])
-            dp = product(job, do, load(v, job, keys).T)
+            dp = steps.weight_gradients(job, do, load(v, job, keys), queries, keys)
             delta += tl.sum(p * dp, 1)
             gradient = product(job, p * (dp - estimate[:, None]), k_tile, gradient)
             mean_key = product(job, p, k_tile, mean_key)
@@ -143,8 +161,9 @@ def streamed_key_gradients(
     keys = key_rows(job, batch, member, first + tl.arange(0, BLOCK))
     k_tile, v_tile = load(turned_k, job, keys), load(v, job, keys)
     sums = (tl.zeros((BLOCK, job.WIDTH), tl.float32), tl.zeros((BLOCK, job.WIDTH), tl.float32))
-    past_diagonal = tl.cdiv(first + BLOCK, CHUNK) * CHUNK if job.CAUSAL else 0
-    bounds = (first // CHUNK * CHUNK, tl.minimum(past_diagonal, job.queries), job.queries)
+    past_diagonal = tl.cdiv(pairs.first_query(job, first + BLOCK), CHUNK) * CHUNK if job.CAUSAL else 0
+    end = job.queries if job.earliest is None else tl.minimum(first + BLOCK - job.earliest, job.queries)
+    bounds = (pairs.first_query(job, first) // CHUNK * CHUNK, tl.minimum(past_diagonal, end), end)
     for part in tl.static_range(0 if job.CAUSAL else 1, 2):
         for start in tl.range(past_diagonal if part else bounds[0], bounds[part + 1], CHUNK):
             queries = query_rows(job, batch, member, start + tl.arange(0, CHUNK))

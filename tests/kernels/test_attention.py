@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastfusion import ops
 from fastfusion.kernels.attention import launchers, settings, streamed
+from fastfusion.kernels.attention.layout import Arguments
 from fastfusion.kernels.runtime.launch import assumed_gpu, launches
 from fastfusion.verify import Case, check
 from tests.cudnn_stand_in import standing_in_for_cudnn
@@ -34,12 +35,14 @@ class Allocations(TorchDispatchMode):
 
 
 def test_buffers_grow_linearly_with_length():
+    seeds = torch.zeros(2, dtype=torch.int32)
+
     def allocated(length):
         qkv = torch.zeros(1, length, 3, 1, 16, dtype=torch.float16)
-        arguments = (qkv, None, None, None, torch.ones(1), "bth", 0.0, 10000.0, 0.25, False)
+        arguments = Arguments(qkv, betas=torch.ones(1), layout="bth", rope_base=10000.0, noise=seeds, dropout_p=0.1)
         with mock.patch.object(streamed, "launch") as launch, Allocations() as allocations:
             out, lse = launchers.forward(*arguments)
-            launchers.backward(out, out, lse, *arguments)
+            launchers.backward(out, out, lse, False, *arguments)
         assert launch.called
         assert qkv.nbytes < allocations.total < 3 * qkv.nbytes
         return allocations.total

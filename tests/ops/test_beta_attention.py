@@ -173,7 +173,7 @@ def test_long_gradients_repeat_in_deterministic_mode():
         ((1, 2, 3, 4), {"beta": torch.ones(3)}, r"beta must have shape \[2\]"),
         ((1, 2, 3, 4), {"scale": 0.0}, "scale must be positive"),
         ((1, 2, 3, 4), {"rope_base": 0.0}, "rope_base must be positive"),
-        ((1, 2, 3, 4), {"mask": torch.ones(1, 1, 3, 3, dtype=torch.bool)}, r"mask must have shape \[1, 3\]"),
+        ((1, 2, 3, 4), {"mask": torch.ones(3, 3, dtype=torch.bool)}, r"mask must have shape \[1, 3\]"),
         ((1, 2, 3, 5), {}, "even head size"),
         ((1, 2, 0, 4), {}, "k must have at least one token"),
         ((1, 2, 3, 0), {}, "q must have a head size"),

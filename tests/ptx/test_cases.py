@@ -18,6 +18,8 @@ ON_HOPPER = (
     "beta_attention: masked, β = 0, 7 tokens",
     "beta_attention_packed: 150 tokens, D = 32",
     "beta_attention_packed: masked, causal, learned β, 259 tokens",
+    "beta_attention: decoding, grouped heads, sinks, a window, halves, 7 tokens",
+    "beta_attention_packed: a bias, dropout, masked, causal, 67 tokens",
     "batch_norm_act: sample weights, NaN in absent samples",
     "contrastive_loss: small",
     "linear_act: two stacks, one past a tile",

@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfusion.verify.case import BFLOAT16, FLOAT32, Case
+from fastfusion import ops
+from fastfusion.verify.case import BFLOAT16, FLOAT32, Case, seeded
+
+TABLES = ("rope_cos", "rope_sin")
 
 
 def _draw(
@@ -16,15 +19,24 @@ def _draw(
     head_size: int,
     *,
     heads: int = 1,
+    key_heads: int | None = None,
+    value_size: int | None = None,
     masked: bool = False,
     learned: bool = False,
+    biased: bool = False,
+    sink_logits: tuple[float, ...] = (),
+    positions: int = 0,
     values: Callable[[Tensor], Tensor] = lambda x: x,
     **options: Any,
 ) -> dict[str, Any]:
-    """A masked call has NaN in its hidden keys, and a second sample that hides them all."""
-    batch = 2 if masked else 1
-    q, k = values(torch.randn(batch, heads, queries, head_size)), values(torch.randn(batch, heads, keys, head_size))
-    v = torch.randn(k.shape)
+    """A masked call has NaN in its hidden keys, and a second sample that hides them all.
+
+    With `positions`, each of two samples has tables of its own with that many rows, which also scale.
+    """
+    batch = 2 if masked or positions else 1
+    q = values(torch.randn(batch, heads, queries, head_size))
+    k = values(torch.randn(batch, key_heads or heads, keys, head_size))
+    v = torch.randn(*k.shape[:-1], value_size or head_size)
     if masked:
         mask = torch.rand(batch, keys) < 0.7
         mask[0, 0], mask[0, -1], mask[1] = False, True, False
@@ -32,6 +44,13 @@ def _draw(
         options["mask"] = mask
     if learned:
         options["beta"] = torch.nn.Parameter(torch.rand(heads) * 4 + 0.1)
+    if biased:
+        options["bias"] = torch.nn.Parameter(2 * torch.randn(heads, queries, keys))
+    if sink_logits:
+        options["sinks"] = torch.tensor(sink_logits)
+    if positions:
+        angles = 7 * torch.rand(batch, positions, head_size // 2)
+        options |= {"rope_cos": 1.2 * angles.cos(), "rope_sin": 1.2 * angles.sin()}
     return {"q": q, "k": k, "v": v, **options}
 
 
@@ -45,7 +64,9 @@ def _case(
 ) -> Case:
     """Three sizes are Lq, Lk and D; two are the L and D of a packed call."""
     operator, draw = ("beta_attention", _draw) if len(sizes) == 3 else ("beta_attention_packed", _draw_packed)
-    return Case(operator, label, partial(draw, *sizes, **options), compiled_offline=offline, gpu_only=gpu_only)
+    call = seeded(getattr(ops, operator)) if "dropout_p" in options else None
+    draw = partial(draw, *sizes, **options)
+    return Case(operator, label, draw, buffers=TABLES, compiled_offline=offline, gpu_only=gpu_only, fusion=call)
 
 
 def _small(packed: bool) -> dict[str, Any]:
@@ -80,6 +101,43 @@ def _extremes(length: int) -> list[Case]:
     ]
 
 
+def _options(length: int) -> list[Case]:
+    """Each option in each family of kernels. The queries are fewer than the keys, and end in the same tile."""
+    sizes, window = (length - 2, length, 12), length // 3
+    return [
+        _case(
+            f"decoding, grouped heads, sinks, a window, halves, {length} tokens",
+            *sizes,
+            heads=4,
+            key_heads=2,
+            sink_logits=(-1.0, 0.5, 3.0, 12.0),
+            causal="lower_right",
+            window=window,
+            rope="half",
+        ),
+        _case(
+            f"own tables, offsets, a window both ways, wider values, {length} tokens",
+            *sizes,
+            positions=length + 9,
+            q_offset=8,
+            k_offset=9,
+            window=window,
+            value_size=24,
+            beta=0.0,
+        ),
+        _case(
+            f"a bias, dropout, masked, causal, {length} tokens",
+            length,
+            16,
+            biased=True,
+            dropout_p=0.25,
+            masked=True,
+            causal=True,
+            learned=True,
+        ),
+    ]
+
+
 CASES = [
     Case("beta_attention", "small", partial(_small, False), batched=("q", "k", "v", "mask")),
     Case("beta_attention_packed", "small", partial(_small, True), batched=("qkv", "mask")),
@@ -109,6 +167,14 @@ CASES = [
     _case("2,053 tokens, D = 128, causal", 2053, 2053, 128, heads=2, causal=True, gpu_only=True),
     _case("RoPE up to position 32,767", 16, 32768, 64, values=lambda x: 2 * x, gpu_only=True),
     _case("32,768 queries", 32768, 16, 64, gpu_only=True),
+    _case("sinks of ±1e4 and -inf", 9, 8, heads=3, sink_logits=(1e4, -1e4, -torch.inf)),
+    _case("more queries than keys, lower right", 150, 20, 8, causal="lower_right", rope="half", beta=0.0),
+    _case("queries far from the keys", 5, 40, 8, q_offset=10**9, k_offset=3, causal=True),
+    _case("a window that most queries miss", 200, 30, 8, q_offset=0, k_offset=100, window=2, beta=0.0),
+    _case("a bias, halves, 160 tokens, D = 64", 160, 64, biased=True, rope="half", offline=BFLOAT16),
+    *_options(7),
+    *_options(67),
+    *_options(170),
     *_extremes(7),
     *_extremes(67),
     *_extremes(259),

@@ -24,6 +24,7 @@ THREADED = [
     batch_norm_act.row("threaded", (4, 24, 1100), weights=(2, 0, 1, 1)),
     batch_norm_act.row("threaded, contiguous", (5, 24, 901), arrange=torch.Tensor.contiguous),
     beta_attention._case("threaded, causal", 530, 8, heads=2, causal=True, masked=True, learned=True),
+    beta_attention._case("threaded, a shared bias", 70, 70, 8, heads=3, masked=True, biased=True, dropout_p=0.1),
     axis_attention._case("threaded", (9, 3, 8, 4, 32), "modality", absent=True),
     pooled_attention._case("threaded", (4, 8, 75, 3, 16, 40)),
     align_modalities._case("threaded", lambda: align_modalities._absent(8, 3, 9, 400)),
@@ -55,6 +56,11 @@ def _random(seed):
     yield beta_attention._case(f"{label}, tiny", queries, keys + 1, head_size, heads=heads, **options)
     *leading, pairs, channels = sizes(3, 5, 70, 3, 20, 40)
     yield pooled_attention._case(label, (*leading, 2 * pairs, channels))
+    queries, keys, pairs, value_size, window, q_offset = sizes(150, 150, 40, 40, 100, 100)
+    options = {"masked": coin(), "biased": coin(), "causal": coin(), "rope": "half" if coin() else True}
+    options |= {"positions": 250 * coin(), "dropout_p": 0.2 * coin(), "window": window, "q_offset": q_offset}
+    options |= {"heads": 2, "key_heads": 1, "value_size": value_size, "sink_logits": (0.0, 2.0), "k_offset": 50}
+    yield beta_attention._case(f"{label}, options", queries, keys + 1, 2 * pairs, **options)
 
 
 RANDOM = [case for seed in range(12) for case in _random(seed)]

@@ -1,0 +1,57 @@
+"""Where our kernels beat `torch.nn.functional.scaled_dot_product_attention`.
+
+docs/operators/scaled_dot_product_attention.md has the measurements. What was not measured is left to PyTorch. The
+arguments are not checked yet.
+"""
+
+from math import prod
+
+import torch
+from torch import Tensor
+
+LARGEST_GRID = 65_535  # PyTorch's GPU kernels give the batch and the heads an axis of the grid each
+_CPU_DTYPES: tuple[torch.dtype, ...] = ()
+if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+    _CPU_DTYPES = (torch.float32,) if torch.cpu._is_amx_tile_supported() else (torch.float32, torch.bfloat16)
+
+
+def _on_cpu(q: Tensor, sequences: int, queries: int, keys: int, size: int) -> bool:
+    # A call costs us some tens of microseconds more than PyTorch, and a sequence saves about as much as 256 scores do.
+    if (work := sequences * (queries * keys + 256)) < (least := 2**17 if q.dtype == torch.float32 else 2**16):
+        return False
+    threads = 1 if torch.compiler.is_compiling() else torch.get_num_threads()
+    fills_the_lanes, length = queries >= keys or queries >= 64, max(queries, keys)
+    short_enough = length <= (1024 if size <= 64 else 32 if size <= 128 else 0)
+    return (
+        q.dtype in _CPU_DTYPES and sequences >= threads and work >= least * threads and fills_the_lanes and short_enough
+    )
+
+
+def _on_gpu(q: Tensor, sequences: int, queries: int, keys: int, size: int) -> bool:
+    if q.dtype == torch.float32 or queries != keys or size > 64 or sequences * queries * size < 2**23:
+        return False
+    return queries <= 32 or (queries <= 160 and torch.cuda.get_device_capability(q.device) == (9, 0))
+
+
+def _wins(q: Tensor, batch: int, heads: int, queries: int, keys: int, size: int, plain: bool) -> bool:
+    """`plain` says that the call has no mask, dropout, causal order or shared keys."""
+    if q.is_cpu:
+        faster = _on_cpu(q, batch * heads, queries, keys, size)
+    else:
+        faster = max(batch, heads) > LARGEST_GRID or (plain and _on_gpu(q, batch * heads, queries, keys, size))
+    return faster and torch._C._get_flash_sdp_enabled()  # `sdpa_kernel` turns it off to ask for another
+
+
+def wins(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool, **_: object) -> bool:
+    if not isinstance(k, Tensor) or not isinstance(v, Tensor) or q.is_nested or k.is_nested or v.is_nested:
+        return False
+    shape, of_keys, of_values = q.shape, k.shape, v.shape
+    if len(shape) < 3 or len(of_keys) < 2 or len(of_values) < 2:
+        return False
+    plain = mask is None and not dropout_p and not is_causal and shape == of_keys == of_values
+    return _wins(q, prod(shape[:-3]), shape[-3], shape[-2], of_keys[-2], max(shape[-1], of_values[-1]), plain)
+
+
+def wins_packed(qkv: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool, **_: object) -> bool:
+    *batch, length, _parts, heads, size = qkv.shape
+    return _wins(qkv, prod(batch), heads, length, length, size, mask is None and not dropout_p and not is_causal)
