@@ -14,6 +14,7 @@ from fastfusion.bench.harness.problem import Problem, measure_problem
 from fastfusion.bench.harness.results import OURS, Row, WrongResultError, failed
 from fastfusion.bench.ops import (
     align_modalities,
+    attention_options,
     axis_attention,
     batch_norm,
     beta_attention,
@@ -60,6 +61,23 @@ OPERATORS = {
         (1280, 3, 150, 32),
         [((96, 4, 102, 32), None), ((1, 4, 2048, 64), None)],
         elements=lambda b, h, length, d: b * h * length * max(d, length * (length <= beta_attention.LONGEST_PLAIN)),
+    ),
+    "attention_options": Operator(
+        "B,H,L,D",
+        attention_options.option_at,
+        (16, 8, 1024, 64),
+        [((4, 8, 256, 64), option) for option in attention_options.OPTIONS],
+        attention_options.OPTIONS,
+        lambda b, h, length, d: b * h * length * max(d, length),
+    ),
+    "scaled_dot_product_attention": Operator(
+        "B,H,L,D",
+        attention_options.sdpa_at,
+        (4096, 3, 49, 32),
+        [((128, 3, 49, 32), call) for call in attention_options.CALLS]
+        + [((8, 12, 197, 64), "plain"), ((2400, 8, 4, 32), "plain"), ((1, 4, 2048, 64), "plain")],
+        attention_options.CALLS,
+        lambda b, h, length, d: b * h * length * max(d, length),
     ),
     "batch_norm": Operator("B,C,H,W", batch_norm.at, (64, 256, 20, 150), [((8, 96, 14, 150), True)], FORMATS),
     "pooled_attention": Operator(

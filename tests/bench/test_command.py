@@ -23,6 +23,8 @@ SHAPES = {
     "mag": "1x32x2x102",
     "axis_attention": "2×3×5×2×8",
     "beta_attention": "(2, 2, 9, 6)",
+    "attention_options": "2,2,9,6",
+    "scaled_dot_product_attention": "2,2,9,6",
     "batch_norm": "2 5 3 3",
     "pooled_attention": "2,2,7,16",
     "align_modalities": "2,3,4,9",
