@@ -141,7 +141,6 @@ def _check(q: Tensor, k: Tensor, v: Tensor, *, q_offset: int | None, k_offset: i
     if key_heads != heads and (not 0 < key_heads < heads or heads % key_heads):
         raise ValueError(f"k must have a number of heads that divides q's {heads}, not {key_heads}")
     check_like("v", v, (batch, key_heads, keys, "Dv"), q)
-    check_scores("v", v, None)
     if keys == 0:
         raise ValueError("k must have at least one token")
     check_position("k_offset", k_offset)
@@ -152,6 +151,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, *, q_offset: int | None, k_offset: i
             raise ValueError(f'q_offset is {q_offset}, but "lower_right" makes it {first}; use causal=True instead')
         first = q_offset
     _check_options("q", q, (batch, heads, queries, keys), (first + queries, k_offset + keys), options)
+    check_scores("v", v, None)
     return limit(q) or limit(v)
 
 
