@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from fastfusion.errors import InputError
+from fastfusion.inference.classifier import Classifier
 from fastfusion.training import Predictor, SlidingWindow, Span, merge_spans
 from tests.tiny_runs import skeleton_files
 
@@ -69,3 +70,10 @@ def test_merged_spans_join_what_agrees_and_never_overlap():
     labels = ["a", "a", "b", None, "b", None, None, None, "b"]
     spans = [Span(start, start + 3, label, 0.5 + start / 100) for start, label in enumerate(labels)]
     assert merge_spans(spans) == [Span(0, 3, "a", 0.51), Span(3, 7, "b", 0.54), Span(8, 11, "b", 0.58)]
+
+
+def test_the_model_sees_the_windows_and_never_the_whole_recording(predictor, parts, monkeypatch):
+    lengths, feed = [], Classifier.feed
+    monkeypatch.setattr(Classifier, "feed", lambda *given: lengths.extend(given[1].skeleton.frames) or feed(*given))
+    SlidingWindow(predictor, window=WINDOW, stride=WINDOW).scan(np.concatenate(parts[:2]))
+    assert lengths == [WINDOW, WINDOW]

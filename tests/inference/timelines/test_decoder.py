@@ -67,6 +67,11 @@ def test_the_threshold_turns_an_unsure_segment_into_idle_time():
     assert found(probabilities, threshold=0.9) == [(5, 11, 0)]
 
 
+def test_an_action_that_training_never_showed_is_not_invented():
+    probabilities = np.tile([0.7] + [0.05] * 6, (60, 1))
+    assert found(probabilities, shares=[0.4, 0.2, 0.2, 0.2, 0, 0, 0]) == []
+
+
 def merit(segments, evidence):
     """Of segments (start, end, kind) that cover all steps, by trying each place for each change of phase."""
     total, before = 0.0, 0
