@@ -10,21 +10,21 @@ import torch
 from torch import Tensor
 
 LARGEST_GRID = 65_535  # PyTorch's GPU kernels give the batch and the heads an axis of the grid each
-_CPU_DTYPES: tuple[torch.dtype, ...] = ()
-if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
-    _CPU_DTYPES = (torch.float32,) if torch.cpu._is_amx_tile_supported() else (torch.float32, torch.bfloat16)
+_LONGEST = {  # tokens on this CPU, by dtype
+    "AVX512": {torch.float32: 1024, torch.bfloat16: 0 if torch.cpu._is_amx_tile_supported() else 1024},
+    "AVX2": {torch.float32: 8, torch.bfloat16: 1024},
+}.get(torch.backends.cpu.get_cpu_capability(), {})
 
 
 def _on_cpu(q: Tensor, sequences: int, queries: int, keys: int, size: int) -> bool:
     # A call costs us some tens of microseconds more than PyTorch, and a sequence saves about as much as 256 scores do.
-    if (work := sequences * (queries * keys + 256)) < (least := 2**17 if q.dtype == torch.float32 else 2**16):
+    length, work = max(queries, keys), sequences * (queries * keys + 256)
+    least = 2**16 if q.dtype != torch.float32 else 2**17 if length <= 32 else 2**18
+    if work < least or length > _LONGEST.get(q.dtype, 0) or size > (128 if length <= 8 else 64):
         return False
     threads = 1 if torch.compiler.is_compiling() else torch.get_num_threads()
-    fills_the_lanes, length = queries >= keys or queries >= 64, max(queries, keys)
-    short_enough = length <= (1024 if size <= 64 else 32 if size <= 128 else 0)
-    return (
-        q.dtype in _CPU_DTYPES and sequences >= threads and work >= least * threads and fills_the_lanes and short_enough
-    )
+    fills_the_lanes = queries >= keys or queries >= 128
+    return fills_the_lanes and sequences >= threads and work >= least * threads
 
 
 def _on_gpu(q: Tensor, sequences: int, queries: int, keys: int, size: int) -> bool:

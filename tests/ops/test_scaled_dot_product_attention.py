@@ -20,7 +20,7 @@ TINY = (200, 4, 6, 8)  # many such sequences are ours on a CPU
 
 @pytest.fixture(autouse=True)
 def measured_cpu(monkeypatch):
-    monkeypatch.setattr(_versus_torch, "_CPU_DTYPES", (torch.float32, torch.bfloat16))
+    monkeypatch.setattr(_versus_torch, "_LONGEST", {torch.float32: 1024, torch.bfloat16: 1024})
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
 
 
