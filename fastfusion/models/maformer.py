@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from fastfusion import layouts
 from fastfusion.models.absent_bodies import select_bodies
+from fastfusion.models.pose_branch import PoseBranch
 from fastfusion.models.registry import register_skeleton_model
-from fastfusion.models.skeleton_features import bin_shares, with_bones_and_motion
+from fastfusion.models.skeleton_features import DIRECTION_FEATURES, bin_shares, with_bones_and_motion, with_directions
+from fastfusion.models.voting import MirrorViews, VotingClassifier
 from fastfusion.nn import MAA, MAG, BatchNormAct, ConvNormAct, fold_batch_norms
 from fastfusion.nn._twice import twice
 from fastfusion.nn.maa import NEGATIVE_SLOPE
@@ -55,12 +57,18 @@ class MAFormer(nn.Module):
             norm brings these channels to one scale.
         keep_parts, time_bins: give the classifier a mean for each body part, and for each of this many equal spans of
             the clip, in place of one mean over all.
+        directions: with `bones_and_motion`, read the features of `with_directions`. `confidence` says that the last
+            channel is no coordinate.
+        pose_widths: add a `PoseBranch` of these widths beside the blocks. Each of the two votes with its own logits.
+        mirror_views: learn from mirror images too, without taking left for right: see `VotingClassifier`.
     """
 
     takes_bodies = True
+    takes_votes = True
     frame_step = SEGMENT_FRAMES
     joint_order: Tensor
     parents: Tensor | None
+    centre: Tensor | None
     part_shares: Tensor
 
     def __init__(
@@ -83,18 +91,27 @@ class MAFormer(nn.Module):
         bones_and_motion: bool = False,
         keep_parts: bool = False,
         time_bins: int = 1,
+        directions: bool = False,
+        confidence: bool = False,
+        pose_widths: Sequence[int] = (),
+        mirror_views: bool = False,
     ) -> None:
         super().__init__()
         if min(1 if num_classes is None else num_classes, in_channels, heads, time_bins, *widths, len(widths)) < 1:
             raise ValueError(
                 "num_classes, in_channels, heads, time_bins and widths must be positive, with at least one width"
             )
+        if min(pose_widths, default=1) < 1 or (directions and not bones_and_motion):
+            raise ValueError("pose_widths must be positive, and directions needs bones_and_motion")
         self.layout, self.in_channels = layouts.resolve(layout), in_channels
         order = torch.tensor(self.layout.part_order)
         self.register_buffer("joint_order", order, persistent=False)
         parents = torch.tensor(self.layout.parents) if bones_and_motion else None
         self.register_buffer("parents", parents, persistent=False)
-        in_channels *= 3 if bones_and_motion else 1
+        self.register_buffer("centre", torch.tensor(self.layout.centre) if directions else None, persistent=False)
+        self.axes = in_channels - confidence
+        if bones_and_motion:
+            in_channels = DIRECTION_FEATURES * self.axes + confidence if directions else 3 * in_channels
         self.input_norm = BatchNormAct(in_channels) if bones_and_motion else None
         self.embedding = ConvNormAct(in_channels, widths[0], negative_slope=NEGATIVE_SLOPE)
         self.joint_embedding = nn.Parameter(0.02 * torch.randn(len(order), widths[0])) if joint_embedding else None
@@ -107,18 +124,31 @@ class MAFormer(nn.Module):
         sizes = [len(part) for part in self.layout.parts] if keep_parts else [len(order)]
         shares = torch.block_diag(*(torch.full((1, size), 1 / size) for size in sizes))
         self.register_buffer("part_shares", shares, persistent=False)
-        self.time_bins, self.out_features = time_bins, time_bins * len(sizes) * widths[-1]
-        self.classifier = nn.Identity() if num_classes is None else nn.Linear(self.out_features, num_classes)
+        self.pose = PoseBranch(len(order) * in_channels, pose_widths, time_bins) if pose_widths else None
+        branches = [time_bins * len(sizes) * widths[-1], *([self.pose.out_features] if self.pose else [])]
+        self.time_bins, self.out_features = time_bins, sum(branches)
+        self.mirror_views = MirrorViews(self.layout, self.in_channels) if mirror_views else None
+        self.voting = num_classes is not None and bool(pose_widths or mirror_views)
+        self.classifier: nn.Module = nn.Identity()
+        if num_classes is not None and self.voting:
+            self.classifier = VotingClassifier(branches, num_classes, sided=mirror_views)
+        elif num_classes is not None:
+            self.classifier = nn.Linear(self.out_features, num_classes)
 
-    def _grid(self, x: Tensor) -> Tensor:
-        """[B,C,T,V,P] -> [B·P,S,L,C], with the joints sorted by part and the last frame repeated to fill a segment."""
+    def _check(self, x: Tensor) -> None:
         if x.ndim != 5 or x.shape[1] != self.in_channels or x.shape[3] != self.layout.joints or 0 in x.shape[1:]:
             raise ValueError(
                 f"x must have shape [B, {self.in_channels}, T, {self.layout.joints}, P], not {list(x.shape)}"
             )
+
+    def _grid(self, x: Tensor) -> Tensor:
+        """[B,C,T,V,P] -> [B·P,S,L,C], with the joints sorted by part and the last frame repeated to fill a segment."""
+        self._check(x)
         if missing := -x.shape[2] % SEGMENT_FRAMES:
             x = torch.cat([x, x[:, :, -1:].expand(-1, -1, missing, -1, -1)], dim=2)
-        if self.parents is not None:
+        if self.parents is not None and self.centre is not None:
+            x = with_directions(x, self.parents, self.centre, self.axes)
+        elif self.parents is not None:
             x = with_bones_and_motion(x, self.parents)
         x = x.index_select(3, self.joint_order)
         return rearrange(x, "b c (s f) v p -> (b p) s (f v) c", f=SEGMENT_FRAMES).contiguous()
@@ -134,15 +164,15 @@ class MAFormer(nn.Module):
         return x + self.joint_embedding.repeat(SEGMENT_FRAMES, 1).T[:, None].to(x.dtype)
 
     def _pool(self, z: Tensor) -> Tensor:
-        """[N,width,S,L] -> [N,out_features], in the order (time bin, part, channel)."""
+        """[N,width,S,L] -> [N,features], in the order (time bin, part, channel)."""
         z = z.permute(0, 2, 3, 1)
-        if self.out_features == z.shape[3]:
+        if self.time_bins == len(self.part_shares) == 1:
             return z.mean((1, 2))
         by_part = self.part_shares.to(z.dtype) @ z.unflatten(2, (SEGMENT_FRAMES, -1)).mean(2)
         return (bin_shares(z.shape[1], self.time_bins, z.device).to(z.dtype) @ by_part.flatten(2)).flatten(1)
 
     def features(self, x: Tensor, bodies: int | None = None, *, present: Tensor | None = None) -> Tensor:
-        """[B,C,T,V,P] -> [B,out_features]: the mean over the grid and the persons.
+        """[B,C,T,V,P] -> [B,out_features]: the mean over the grid and the persons, and then any pose branch's.
 
         Clips where `present` [B] is False stay out of the batch statistics, and their features mean nothing.
         """
@@ -162,15 +192,30 @@ class MAFormer(nn.Module):
             with annotate(f"block {index}"):
                 z = block(z, weights)
         pooled = self._pool(z)
+        if self.pose is not None:
+            poses = grid.unflatten(2, (SEGMENT_FRAMES, -1)).flatten(3).flatten(1, 2)
+            pooled = torch.cat([pooled, self.pose(poses, weights)], 1)
         if selection is None:
             by_clip = pooled.unflatten(0, (x.shape[0], x.shape[4])).sum(1)
         else:
             by_clip = (selection.counts[:, :, None] * pooled).sum(1)
         return (by_clip / x.shape[4]).to(z.dtype)
 
-    def forward(self, x: Tensor, bodies: int | None = None) -> Tensor:
-        """`bodies`, a bound on how many of the B·P bodies are not all zero, skips the others with the same result."""
-        return self.classifier(self.features(x, bodies))
+    def forward(self, x: Tensor, bodies: int | None = None, *, votes: bool = False) -> Tensor:
+        """`bodies`, a bound on how many of the B·P bodies are not all zero, skips the others with the same result.
+
+        With `votes` the result is [B,branches,num_classes], for a loss on each branch. The logits are their mean.
+        """
+        if not self.voting:
+            logits = self.classifier(self.features(x, bodies))
+            return logits[:, None] if votes else logits
+
+        def vote(clips: Tensor, side: Tensor | float = 1.0) -> Tensor:
+            return self.classifier(self.features(clips, bodies), side)
+
+        self._check(x)
+        each = vote(x) if self.mirror_views is None else self.mirror_views(x, vote)
+        return each if votes else each.mean(1)
 
     def attention_maps(self, x: Tensor) -> list[Tensor]:
         """Each block's maps as [B,P,H,6,V,6,V]: from (frame, joint) to (frame, joint), in the layout's joint order."""
@@ -221,10 +266,15 @@ class MAFormerSettings(Settings):
     bones_and_motion: bool = False
     keep_parts: bool = False
     time_bins: Annotated[int, between(1, 256)] = 1
+    directions: bool = False
+    pose_widths: tuple[Count, ...] = ()
+    mirror_views: bool = False
 
     def idle_keys(self) -> Iterator[Idle]:
         if self.activation != "softmax":
             yield Idle("beta", 'unless activation is "softmax"', ("activation",))
+        if not self.bones_and_motion:
+            yield Idle("directions", "without bones_and_motion", ("bones_and_motion",))
         if not self.mag and self.feed_forward != "csa":
             yield Idle("groups", "with neither MAG nor CSA", ("mag", "feed_forward"))
 
@@ -243,4 +293,5 @@ PAPER_ABLATIONS = (
 @register_skeleton_model("maformer", ablations=PAPER_ABLATIONS)
 def build_maformer(classes: int, format: "ClipFormat", settings: MAFormerSettings) -> MAFormer:
     assert format.layout is not None
-    return MAFormer(classes, format.layout, in_channels=len(format.channels), **vars(settings))
+    channels = format.channels
+    return MAFormer(classes, format.layout, in_channels=len(channels), confidence="c" in channels, **vars(settings))

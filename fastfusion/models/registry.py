@@ -49,6 +49,7 @@ def register_skeleton_model(
 
     The network may also have any of these:
         takes_bodies = True: it is called as `network(x, bodies)`, like `MAFormer`.
+        takes_votes = True: training calls it with `votes=True` for logits [B,n,classes], and takes a loss on each.
         frame_step = n: it serves any multiple of n frames, so the report scores it at other lengths.
         joint_attention(x): [V,V] for one clip, how much each joint (row) takes from each other, for the report.
         cast_weights(dtype): for inference, stores in `dtype` the weights that autocast would cast at every call.

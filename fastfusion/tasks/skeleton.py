@@ -18,7 +18,7 @@ from fastfusion.models import round_up_bodies
 from fastfusion.models.registry import skeleton_model
 from fastfusion.recipes.recipe import Recipe
 from fastfusion.settings import between
-from fastfusion.tasks.base import Draw, Feed, Inputs, Probes, Task, Trained
+from fastfusion.tasks.base import Criterion, Draw, Feed, Inputs, Probes, Task, Trained
 
 STREAM_WEIGHTS = {"joint": 0.6, "bone": 0.6, "motion": 0.4, "bone_motion": 0.4}
 FRAME_COUNT_FACTORS = (0.5, 0.75, 1.25, 1.5, 2.0)
@@ -109,10 +109,19 @@ class SkeletonTask(Task, Probes):
         return SkeletonFeed(sampler, training=training, views=views, bodies=getattr(model, "takes_bodies", False))
 
     def logits(self, model: nn.Module, inputs: Inputs) -> Tensor:
-        x, bodies = inputs["skeleton"], [len(inputs["bodies"])] if "bodies" in inputs else []
+        x, bodies = inputs["skeleton"], _bodies(inputs)
         if x.ndim == 5:
             return model(x, *bodies)
         return model(x.flatten(0, 1), *bodies).unflatten(0, (-1, x.shape[1])).float().mean(1)
+
+    def loss(self, model: nn.Module, inputs: Inputs, labels: Tensor, criterion: Criterion) -> tuple[Tensor, Tensor]:
+        network = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        if not getattr(network, "takes_votes", False):
+            return super().loss(model, inputs, labels, criterion)
+        # With one loss on their mean, the branch that learns first would leave the others nothing to learn.
+        votes = model(inputs["skeleton"], *_bodies(inputs), votes=True)
+        targets = labels[:, None].expand(-1, votes.shape[1])
+        return criterion(votes.flatten(0, 1), targets.flatten()), votes.detach().mean(1)
 
     def features(self, model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
         x, read = _middle_view(inputs), []
@@ -147,6 +156,10 @@ class SkeletonTask(Task, Probes):
     def preprocessing(self) -> str:
         sampling = self.recipe.input
         return numbered([*skeleton_steps(self.format), *skeleton_input(self.format, sampling, sampling.views)])
+
+
+def _bodies(inputs: Inputs) -> list[int]:
+    return [len(inputs["bodies"])] if "bodies" in inputs else []
 
 
 def _middle_view(inputs: Inputs) -> Tensor:
