@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastfusion.backend import use_backend
 from fastfusion.conversion.replacement import Replacement, UnfitError
+from fastfusion.ops._dispatch import forced
 
 TOLERANCE = 2e-4
 """Of a tensor's norm. Rounding in float32 makes about a hundredth of it."""
@@ -26,7 +26,7 @@ def verified(module: nn.Module, candidates: Sequence[Replacement]) -> Replacemen
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
         torch.device("cpu"),
-        use_backend("auto"),
+        forced("cpu"),  # or inputs this small would be left to PyTorch
     ):
         torch.default_generator.manual_seed(0)
         for candidate in candidates:

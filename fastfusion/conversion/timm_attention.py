@@ -13,6 +13,7 @@ from fastfusion import backend, ops
 from fastfusion.conversion.check import noise
 from fastfusion.conversion.replacement import Converted, Replacement, UnfitError, own_class
 from fastfusion.nn._tools import extended, is_plain, weight_and_bias
+from fastfusion.ops._versus_torch import worth_calling
 
 
 def _project(layer: Any, x: Tensor) -> Tensor:
@@ -28,7 +29,7 @@ class _TimmAttention(Converted):
     def _options(self: Any, x: Tensor) -> tuple[float, float | None] | None:
         """The rate of dropout and the scale, unless the original must run: people hook `attn_drop` to see the map."""
         dropout = self._modules["attn_drop"]
-        if not (backend.accelerates(x) and x.ndim == 3 and is_plain(dropout, nn.Dropout)):
+        if not (x.ndim == 3 and is_plain(dropout, nn.Dropout)):
             return None
         if self.fused_attn:  # timm's two branches read different flags, and only one reads `scale`
             return dropout.p if self.training else 0.0, None
@@ -43,18 +44,20 @@ class Attention(_TimmAttention):
             return self._attend(x, attn_mask, is_causal)
 
     def _attend(self: Any, x: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
-        if (options := self._options(x)) is None or (mask is not None and is_causal):
+        if not backend.accelerates(x) or (options := self._options(x)) is None or (mask is not None and is_causal):
             arguments = (x, mask, is_causal)  # an older timm takes fewer
             return super().forward(*arguments[: 3 if is_causal is not False else 1 if mask is None else 2])
         (dropout, scale), layers = options, self._modules
         qkv = torch.unflatten(_project(layers["qkv"], x), 2, (3, self.num_heads, self.head_dim))
         q_norm, k_norm = layers["q_norm"], layers["k_norm"]
-        if is_plain(q_norm, nn.Identity) and is_plain(k_norm, nn.Identity):
+        has_norms = not (is_plain(q_norm, nn.Identity) and is_plain(k_norm, nn.Identity))
+        if (ours := worth_calling(qkv, self.num_heads, self.head_dim, mask is not None)) and not has_norms:
             heads = ops.scaled_dot_product_attention_packed(qkv, mask, dropout, is_causal, scale=scale)
         else:
             q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
-            heads = ops.scaled_dot_product_attention(q_norm(q), k_norm(k), v, mask, dropout, is_causal, scale=scale)
-            heads = heads.transpose(1, 2)
+            q, k = (q_norm(q), k_norm(k)) if has_norms else (q, k)
+            attend = ops.scaled_dot_product_attention if ours else F.scaled_dot_product_attention
+            heads = attend(q, k, v, mask, dropout, is_causal, scale=scale).transpose(1, 2)
         y = heads.flatten(2)
         if (norm := layers.get("norm")) is not None and not is_plain(norm, nn.Identity):
             y = norm(y)
@@ -72,6 +75,9 @@ class WindowAttention(_TimmAttention):
 
     def _attend(self: Any, x: Tensor, mask: Tensor | None) -> Tensor:
         layers = self._modules
+        # Where our kernels do not win, timm's formula is faster than PyTorch's function.
+        if not backend.accelerates(x) or not worth_calling(x, self.num_heads, self.dim // self.num_heads, True):
+            return super().forward(x, mask)
         if (options := self._options(x)) is None or not is_plain(layers["softmax"], nn.Softmax) or x.numel() == 0:
             return super().forward(x, mask)
         (dropout, scale), bias = options, self._get_rel_pos_bias()

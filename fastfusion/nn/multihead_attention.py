@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from fastfusion import backend, ops
 from fastfusion.nn._tools import for_torchscript, keep_whole_in_fx, weight_and_bias
 from fastfusion.ops._dispatch import stand_in
+from fastfusion.ops._versus_torch import worth_calling
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -52,6 +53,11 @@ class MultiheadAttention(nn.MultiheadAttention):
         if self.bias_k is not None or self.add_zero_attn or (is_causal and mask is None):
             return False
         if not backend.accelerates(query) or query.is_nested or query.ndim not in (2, 3) or query.numel() == 0:
+            return False
+        # PyTorch has a native path for this, which beats its own function.
+        is_native = not self.training and self.batch_first and query is key and query.ndim == 3 and mask is None
+        is_native = is_native and not torch.is_grad_enabled() and not torch.is_autocast_enabled()
+        if is_native and not worth_calling(query, self.num_heads, self.head_dim, padding is not None):
             return False
         # A quantised weight may know PyTorch's attention function as a whole.
         if stand_in((key, value, padding, mask, *self._parameters.values())) is not None:

@@ -13,8 +13,8 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 
 import fastfusion
-from fastfusion import ops
 from fastfusion.bench.peers.ema import ema_network
+from fastfusion.ops._dispatch import forced
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested|torch.jit)", "ignore::torch.jit.TracerWarning")
 
@@ -55,12 +55,18 @@ def assert_near(result, expected):
     assert_close(result, expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.fixture
+def on_kernels():
+    """Models this small would be left to PyTorch."""
+    with forced("cpu") as ran:
+        yield ran
+
+
 def our_calls(work):
-    names = ("scaled_dot_product_attention", "scaled_dot_product_attention_packed", "csa")
-    spies = {name: mock.Mock(wraps=getattr(ops, name)) for name in names}
-    with mock.patch.multiple(ops, **spies):
+    with forced("cpu") as ran:
         work()
-    return sum(spy.call_count for spy in spies.values())
+    assert {backend for _, backend in ran} <= {"cpu"}
+    return len(ran)
 
 
 def step(model, x):
@@ -72,19 +78,43 @@ def step(model, x):
 
 
 @each_model
-def test_trains_and_infers_as_the_original(name):
+@pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "as chosen"])
+def test_trains_and_infers_as_the_original(name, kernels, request):
     converted, original, x = build(name)
+    if kernels:
+        request.getfixturevalue("on_kernels")
     assert_near(step(converted, x), step(original, x))
     with torch.inference_mode():
         assert_near(converted.eval()(x), original.eval()(x))
     assert our_calls(lambda: converted.train()(x)) == MODELS[name][2]
 
 
+def test_the_same_seed_gives_the_same_dropout(on_kernels):
+    *models, x = build("Transformer", dropout=0.3)
+    assert_near(*((torch.manual_seed(1), step(model, x))[1] for model in models))
+
+
+@pytest.mark.parametrize(("name", "batch"), [("Transformer", 256), ("ViT", 256), ("Swin", 64), ("EMA", 1)])
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="measured only on x86")
+def test_a_large_batch_takes_the_kernels_by_itself(name, batch):
+    converted, _, x = build(name)
+    x = x[:1].repeat_interleave(batch * torch.get_num_threads(), 0)
+    assert any(node.name().startswith("cpu_") for node in graph_of(converted(x).grad_fn))
+
+
+def graph_of(root):
+    found = [root]
+    for node in found:
+        found += [parent for parent, _ in node.next_functions if parent is not None and parent not in found]
+    return found
+
+
 @each_model
 def test_trains_on_the_triton_kernels(name, device):
     converted, original, x = (part.to(device) for part in build(name))
-    with fastfusion.use_backend("fused"), torch.device(device), torch.backends.cudnn.flags(enabled=False):
+    with forced("fused") as ran, torch.device(device), torch.backends.cudnn.flags(enabled=False):
         assert_near(step(converted, x[:1]), step(original, x[:1]))
+    assert [backend for _, backend in ran] == ["fused"] * MODELS[name][2]
 
 
 def described(model):
@@ -138,11 +168,12 @@ def test_on_the_meta_device(name):
 
 
 @each_model
-def test_compiles_as_one_graph(name):
+def test_compiles_as_one_graph(name, on_kernels):
     torch.compiler.reset()
     converted, original, x = build(name)
     converted.compile(fullgraph=True, backend="eager")
     assert_near(step(converted, x), step(original, x))
+    assert [backend for _, backend in on_kernels] == ["cpu"] * MODELS[name][2]
 
 
 @each_model
@@ -179,7 +210,7 @@ def test_torchscript_and_fx(name, tool):
 
 @pytest.mark.parametrize("fused_attn", [False, True])
 @pytest.mark.parametrize("options", [{}, {"qk_norm": True, "scale_norm": True, "norm_layer": torch.nn.LayerNorm}])
-def test_timms_options(options, fused_attn):
+def test_timms_options(options, fused_attn, on_kernels):
     original = timm.layers.Attention(8, 2, attn_head_dim=6, attn_drop=0.5, **options).eval()
     original.fused_attn, original.scale = fused_attn, 2.0
     converted = copy.deepcopy(original)
@@ -193,7 +224,7 @@ def test_timms_options(options, fused_attn):
 
 
 @pytest.mark.parametrize(("name", "path"), [("Swin", "layers.0.blocks.1.attn.softmax"), ("EMA", "6.softmax")])
-def test_a_hook_on_an_inner_layer_still_sees_and_changes_it(name, path):
+def test_a_hook_on_an_inner_layer_still_sees_and_changes_it(name, path, on_kernels):
     converted, original, x = build(name)
     for model in (converted, original):
         handle = model.get_submodule(path).register_forward_hook(lambda _, inputs, y: y.flip(-1))
@@ -203,7 +234,7 @@ def test_a_hook_on_an_inner_layer_still_sees_and_changes_it(name, path):
 
 
 @pytest.mark.parametrize(("name", "path"), [("ViT", "blocks.0.attn.qkv"), ("EMA", "6.conv3x3")])
-def test_pruning_after_converting(name, path):
+def test_pruning_after_converting(name, path, on_kernels):
     converted, original, x = build(name)
     for model in (converted, original):
         prune.l1_unstructured(model.get_submodule(path), "weight", 0.5)

@@ -3,14 +3,13 @@
 import inspect
 import itertools
 import pickle
-from unittest import mock
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-import fastfusion
-from fastfusion import nn, ops
+from fastfusion import nn
+from fastfusion.ops._dispatch import forced
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested|mismatched|torch.jit)")
 BATCH, HEADS, WIDTH = 3, 2, 8
@@ -52,32 +51,24 @@ def outcome(module, arguments, options):
     return y, weights, torch.autograd.grad(y.sin().sum(), [*given, *module.parameters()])
 
 
-@pytest.fixture
-def our_calls():
-    with (
-        mock.patch.object(ops, "scaled_dot_product_attention", wraps=ops.scaled_dot_product_attention) as apart,
-        mock.patch.object(
-            ops, "scaled_dot_product_attention_packed", wraps=ops.scaled_dot_product_attention_packed
-        ) as packed,
-    ):
-        yield lambda: apart.call_count + packed.call_count
-
-
 @pytest.mark.parametrize("batched", [True, False])
 @pytest.mark.parametrize(
     "options",
     [{}, {"batch_first": True}, {"bias": False}, {"kdim": 3, "vdim": 5, "batch_first": True}],
     ids=str,
 )
-def test_every_mask_within_and_across_sequences(options, batched, our_calls):
+def test_every_mask_within_and_across_sequences(options, batched):
     ours, theirs = pair(**options)
     query, key, value = (tokens(ours, *size, batched) for size in ((4, WIDTH), (5, ours.kdim), (5, ours.vdim)))
     calls = [(query, key, value)] + [(query, key, key), (query, query, query)] * ours._qkv_same_embed_dim
     for arguments in calls:
         for given in masks(4, 4 if arguments[1] is query else 5, (BATCH,) * batched):
-            before, given["need_weights"] = our_calls(), False
-            assert_close(outcome(ours, arguments, given), outcome(theirs, arguments, given), rtol=1e-4, atol=1e-4)
-            assert our_calls() == before + 1
+            given["need_weights"] = False
+            with forced("cpu") as ran:
+                on_kernels = outcome(ours, arguments, given)
+            assert [backend for _, backend in ran] == ["cpu"]
+            results = on_kernels, outcome(ours, arguments, given)
+            assert_close(results, (outcome(theirs, arguments, given),) * 2, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("options", [{}, {"add_bias_kv": True}, {"add_zero_attn": True}], ids=str)
@@ -93,8 +84,9 @@ def test_on_the_triton_kernels(device):
     ours, theirs = (module.to(device) for module in pair(batch_first=True))
     arguments = (tokens(ours, 4, WIDTH).to(device),) * 3
     given = {"need_weights": False, "key_padding_mask": torch.eye(BATCH, 4, device=device).bool()}
-    with fastfusion.use_backend("fused"):
+    with forced("fused") as ran:
         assert_close(outcome(ours, arguments, given), outcome(theirs, arguments, given), rtol=1e-3, atol=1e-4)
+    assert ran == [("scaled_dot_product_attention_packed", "fused")]
 
 
 X = torch.zeros(4, BATCH, WIDTH)
