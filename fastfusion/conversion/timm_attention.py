@@ -7,87 +7,77 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from fastfusion import backend, ops
+from fastfusion import ops
 from fastfusion.conversion.check import noise
 from fastfusion.conversion.replacement import Converted, Replacement, UnfitError, own_class
-from fastfusion.nn._tools import extended, is_plain, weight_and_bias
+from fastfusion.nn._tools import extended, is_plain
 from fastfusion.ops._versus_torch import worth_calling
 
 
-def _project(layer: Any, x: Tensor) -> Tensor:
-    """`layer(x)`. The microseconds that this saves pay for choosing a kernel, where a model is too small to gain."""
-    return F.linear(x, *weight_and_bias(layer)) if is_plain(layer, nn.Linear) else layer(x)
+def _options(module: Any) -> tuple[float, float | None]:
+    """The rate of dropout and the scale. timm's two branches read different flags, and only one reads `scale`."""
+    dropout = module.attn_drop
+    if module.fused_attn:
+        return dropout.p if module.training else 0.0, None
+    return dropout.p if dropout.training else 0.0, module.scale
 
 
-def _drop(layer: Any, x: Tensor) -> Tensor:
-    return x if is_plain(layer, nn.Dropout) and not (layer.training and layer.p) else layer(x)
+class Attention(Converted):
+    num_heads: int
+    head_dim: int
 
-
-class _TimmAttention(Converted):
-    def _options(self: Any, x: Tensor) -> tuple[float, float | None] | None:
-        """The rate of dropout and the scale, unless the original must run: people hook `attn_drop` to see the map."""
-        dropout = self._modules["attn_drop"]
-        if not (x.ndim == 3 and is_plain(dropout, nn.Dropout)):
-            return None
-        if self.fused_attn:  # timm's two branches read different flags, and only one reads `scale`
-            return dropout.p if self.training else 0.0, None
-        return dropout.p if dropout.training else 0.0, self.scale
-
-
-class Attention(_TimmAttention):
     def forward(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
         if torch.jit.is_scripting():
             return self.scripted_forward(x, attn_mask, is_causal)
         else:  # noqa: RET505  (TorchScript skips only a branch)
-            return self._attend(x, attn_mask, is_causal)
+            worth = worth_calling(x, self.num_heads, attn_mask is None and is_causal is False, self.head_dim)
+            # People hook `attn_drop` to see the map.
+            if worth and is_plain(self.attn_drop, nn.Dropout) and (attn_mask is None or not is_causal):
+                return self._attend(x, attn_mask, is_causal)
+            if is_causal is not False:  # under torch.fx it has no truth value
+                return super().forward(x, attn_mask, is_causal)
+            return (
+                super().forward(x) if attn_mask is None else super().forward(x, attn_mask)
+            )  # an older timm takes less
 
     def _attend(self: Any, x: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
-        if not backend.accelerates(x) or (options := self._options(x)) is None or (mask is not None and is_causal):
-            arguments = (x, mask, is_causal)  # an older timm takes fewer
-            return super().forward(*arguments[: 3 if is_causal is not False else 1 if mask is None else 2])
-        (dropout, scale), layers = options, self._modules
-        qkv = torch.unflatten(_project(layers["qkv"], x), 2, (3, self.num_heads, self.head_dim))
-        q_norm, k_norm = layers["q_norm"], layers["k_norm"]
-        has_norms = not (is_plain(q_norm, nn.Identity) and is_plain(k_norm, nn.Identity))
-        if (ours := worth_calling(qkv, self.num_heads, self.head_dim, mask is not None)) and not has_norms:
+        dropout, scale = _options(self)
+        qkv = self.qkv(x).unflatten(2, (3, self.num_heads, self.head_dim))
+        if is_plain(self.q_norm, nn.Identity) and is_plain(self.k_norm, nn.Identity):
             heads = ops.scaled_dot_product_attention_packed(qkv, mask, dropout, is_causal, scale=scale)
         else:
             q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
-            q, k = (q_norm(q), k_norm(k)) if has_norms else (q, k)
-            attend = ops.scaled_dot_product_attention if ours else F.scaled_dot_product_attention
-            heads = attend(q, k, v, mask, dropout, is_causal, scale=scale).transpose(1, 2)
+            q, k = self.q_norm(q), self.k_norm(k)
+            heads = ops.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale).transpose(1, 2)
         y = heads.flatten(2)
-        if (norm := layers.get("norm")) is not None and not is_plain(norm, nn.Identity):
+        if (norm := getattr(self, "norm", None)) is not None:
             y = norm(y)
-        if (gate := layers.get("gate")) is not None:
+        if (gate := getattr(self, "gate", None)) is not None:
             y = y * gate(x).sigmoid()
-        return _drop(layers["proj_drop"], _project(layers["proj"], y))
+        return self.proj_drop(self.proj(y))
 
 
-class WindowAttention(_TimmAttention):
+class WindowAttention(Converted):
+    num_heads: int
+
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         if torch.jit.is_scripting():
             return self.scripted_forward(x, mask)
         else:  # noqa: RET505
-            return self._attend(x, mask)
+            worth = worth_calling(x, self.num_heads, False) and x.numel() > 0
+            if worth and is_plain(self.attn_drop, nn.Dropout) and is_plain(self.softmax, nn.Softmax):
+                return self._attend(x, mask)
+            return super().forward(x, mask)
 
     def _attend(self: Any, x: Tensor, mask: Tensor | None) -> Tensor:
-        layers = self._modules
-        # Where our kernels do not win, timm's formula is faster than PyTorch's function.
-        if not backend.accelerates(x) or not worth_calling(x, self.num_heads, self.dim // self.num_heads, True):
-            return super().forward(x, mask)
-        if (options := self._options(x)) is None or not is_plain(layers["softmax"], nn.Softmax) or x.numel() == 0:
-            return super().forward(x, mask)
-        (dropout, scale), bias = options, self._get_rel_pos_bias()
-        windows, tokens, _ = x.shape
+        (dropout, scale), bias, (windows, tokens, _) = _options(self), self._get_rel_pos_bias(), x.shape
         batch = [windows]
         if mask is not None:  # each window has its own, which all images share
             batch, bias = [windows // mask.shape[0], mask.shape[0]], bias + mask.unsqueeze(1)
-        qkv = _project(layers["qkv"], x).reshape(*batch, tokens, 3, self.num_heads, -1)
+        qkv = self.qkv(x).reshape(*batch, tokens, 3, self.num_heads, -1)
         heads = ops.scaled_dot_product_attention_packed(qkv, bias, dropout, scale=scale)
-        return _drop(layers["proj_drop"], _project(layers["proj"], heads.reshape(windows, tokens, -1)))
+        return self.proj_drop(self.proj(heads.reshape(windows, tokens, -1)))
 
 
 def _vit_probes(module: Any, arguments: int) -> list[tuple[Any, ...]]:

@@ -14,15 +14,14 @@ WHOLE_IN_FX = {"__module__": "torch.nn"}
 """All that a tracer asks of an instance. Its class keeps its true name."""
 
 
-def is_plain(module: nn.Module | None, kind: type) -> bool:
+def is_plain(module: Any, kind: type) -> bool:
     """Whether calling `module` would run the `forward` of exactly this class, and nothing else.
 
     Only then may a kernel take its weights and pass it over. Pruning and the older weight norms work through hooks,
     parametrizations change the class, and adapters and quantisers replace the module.
     """
     return type(module) is kind and not (
-        module is None
-        or module._forward_hooks
+        module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks

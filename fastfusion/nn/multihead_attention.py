@@ -50,14 +50,13 @@ class MultiheadAttention(nn.MultiheadAttention):
         self, query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, mask: Tensor | None, is_causal: bool
     ) -> bool:
         """Whether the call is one for our attention, and has the shapes that PyTorch would ask of it."""
+        # PyTorch has a native path for inference, which beats its own function.
+        is_native = not self.training and self.batch_first and query is key and mask is None and self.num_heads % 2 == 0
+        if is_native and not torch.is_grad_enabled() and not worth_calling(query, self.num_heads, padding is None):
+            return False
         if self.bias_k is not None or self.add_zero_attn or (is_causal and mask is None):
             return False
         if not backend.accelerates(query) or query.is_nested or query.ndim not in (2, 3) or query.numel() == 0:
-            return False
-        # PyTorch has a native path for this, which beats its own function.
-        is_native = not self.training and self.batch_first and query is key and query.ndim == 3 and mask is None
-        is_native = is_native and not torch.is_grad_enabled() and not torch.is_autocast_enabled()
-        if is_native and not worth_calling(query, self.num_heads, self.head_dim, padding is not None):
             return False
         # A quantised weight may know PyTorch's attention function as a whole.
         if stand_in((key, value, padding, mask, *self._parameters.values())) is not None:
@@ -95,7 +94,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             q, k, v = (x.transpose(1, 2) for x in self._project_apart(query, key, value))
             heads = ops.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal).transpose(1, 2)
         projection = weight_and_bias(self._modules["out_proj"])  # type: ignore[arg-type]  # PyTorch does not call it either
-        if query.ndim == 2 or (self.batch_first and not dropout):
+        if query.ndim == 2 or (self.batch_first and not self.training):
             return F.linear(heads.reshape(query.shape), *projection)
         # PyTorch's layout, on which depends what a later dropout draws from the same seed.
         out = F.linear(heads.transpose(0, 1).contiguous().flatten(2), *projection)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastfusion import backend
 from fastfusion.ops import _dispatch
+from fastfusion.ops._checks import autocast
 
 LARGEST_GRID = 65_535  # PyTorch's GPU kernels give the batch and the heads an axis of the grid each
 _LONGEST = {  # tokens on this CPU, by dtype
@@ -19,10 +20,10 @@ _LONGEST = {  # tokens on this CPU, by dtype
 }.get(torch.backends.cpu.get_cpu_capability(), {})
 
 
-def _on_cpu(q: Tensor, sequences: int, queries: int, keys: int, size: int, copies: bool) -> bool:
+def _on_cpu(q: Tensor, sequences: int, queries: int, keys: int, size: int) -> bool:
     # A call costs us some tens of microseconds more than PyTorch, and a sequence saves about as much as 256 scores do.
     length, work = max(queries, keys), sequences * (queries * keys + 256)
-    least = 2**16 if q.dtype != torch.float32 else (2**17 if length <= 32 else 2**18) // (4 if copies else 1)
+    least = 2**16 if q.dtype != torch.float32 else 2**17 if length <= 32 else 2**18
     if work < least or length > _LONGEST.get(q.dtype, 0) or size > (128 if length <= 8 else 64):
         return False
     threads = 1 if torch.compiler.is_compiling() else torch.get_num_threads()
@@ -36,15 +37,10 @@ def _on_gpu(q: Tensor, sequences: int, queries: int, keys: int, size: int) -> bo
     return queries <= 32 or (queries <= 160 and torch.cuda.get_device_capability(q.device) == (9, 0))
 
 
-def _wins(
-    q: Tensor, batch: int, heads: int, queries: int, keys: int, size: int, plain: bool, copies: bool = False
-) -> bool:
-    """`plain` says that the call has no mask, dropout, causal order or shared keys.
-
-    `copies` says that it is packed and masked, so that PyTorch would have to copy slices and the mask.
-    """
+def _wins(q: Tensor, batch: int, heads: int, queries: int, keys: int, size: int, plain: bool) -> bool:
+    """`plain` says that the call has no mask, dropout, causal order or shared keys."""
     if q.is_cpu:
-        faster = _on_cpu(q, batch * heads, queries, keys, size, copies)
+        faster = _on_cpu(q, batch * heads, queries, keys, size)
     else:
         faster = max(batch, heads) > LARGEST_GRID or (plain and _on_gpu(q, batch * heads, queries, keys, size))
     return faster and torch._C._get_flash_sdp_enabled()  # `sdpa_kernel` turns it off to ask for another
@@ -62,16 +58,20 @@ def wins(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float,
 
 def wins_packed(qkv: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool, **_: object) -> bool:
     *batch, length, _parts, heads, size = qkv.shape
-    plain = mask is None and not dropout_p and not is_causal
-    return _wins(qkv, prod(batch), heads, length, length, size, plain, mask is not None)
+    return _wins(qkv, prod(batch), heads, length, length, size, mask is None and not dropout_p and not is_causal)
 
 
-def worth_calling(x: Tensor, heads: int, size: int, masked: bool) -> bool:
-    """Whether self-attention on a projection of x [B,L,...] may take the kernels, because they win or are asked for.
+def worth_calling(x: Tensor, heads: int, plain: bool, size: int | None = None) -> bool:
+    """Whether self-attention on a projection of x [B,L,C] may take the kernels, because they win or are asked for.
 
-    Where it may not, a module's own code is quicker than the way through ours to PyTorch's function.
+    Where it may not, a module's own code is quicker than the way through ours to PyTorch's function. A model too small
+    to gain must not lose, so it gets its answer before any further call.
     """
-    if _dispatch._observer is not None or backend.current_backend() != "auto":
-        return True
-    shape = x.shape
-    return _wins(x, shape[0], heads, shape[1], shape[1], size, not masked, masked)
+    if type(x) is not Tensor or x.ndim != 3 or x.is_nested or torch.compiler.is_exporting():
+        return False
+    if _dispatch._observer is not None or backend._backend != "auto":
+        return backend.accelerates(x)
+    batch, length, width = x.shape
+    if batch * heads * (length * length + 256) < 2**16 or not backend.accelerates(x):
+        return False
+    return _wins(autocast(x[:0]), batch, heads, length, length, size or width // heads, plain)

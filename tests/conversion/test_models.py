@@ -89,13 +89,18 @@ def test_trains_and_infers_as_the_original(name, kernels, request):
     assert our_calls(lambda: converted.train()(x)) == MODELS[name][2]
 
 
-def test_the_same_seed_gives_the_same_dropout(on_kernels):
-    *models, x = build("Transformer", dropout=0.3)
+@pytest.mark.parametrize(
+    ("name", "rate"), [("Transformer", "dropout"), ("ViT", "attn_drop_rate"), ("Swin", "attn_drop_rate")]
+)
+def test_the_same_seed_gives_the_same_dropout(name, rate, on_kernels):
+    *models, x = build(name, **{rate: 0.3})
     assert_near(*((torch.manual_seed(1), step(model, x))[1] for model in models))
 
 
 @pytest.mark.parametrize(("name", "batch"), [("Transformer", 256), ("ViT", 256), ("Swin", 64), ("EMA", 1)])
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="measured only on x86")
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the thresholds depend on the processor"
+)
 def test_a_large_batch_takes_the_kernels_by_itself(name, batch):
     converted, _, x = build(name)
     x = x[:1].repeat_interleave(batch * torch.get_num_threads(), 0)
@@ -179,7 +184,8 @@ def test_compiles_as_one_graph(name, on_kernels):
 @each_model
 def test_exports_with_a_free_batch_size(name):
     converted, original, x = build(name)
-    program = torch.export.export(converted.eval(), (x[:2],), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    shapes = [{0: torch.export.Dim("batch")}]
+    program = torch.export.export(converted.eval(), (x[:2],), dynamic_shapes=shapes, strict=name == "ViT")
     assert "fastfusion" not in str(program.graph)
     assert_near(program.module()(x), original.eval()(x))
 
