@@ -52,6 +52,10 @@ class TimelineSettings(Settings):
     stride: str | None = None
     windows_per_span: Positive = 2.0
 
+    def idle_keys(self) -> Iterator[Idle]:
+        for key in () if self.enabled else ("idle", "window", "stride", "windows_per_span"):
+            yield Idle(key, "without --timeline", ("enabled",))
+
     def is_idle(self, label: str) -> bool:
         return label.casefold() in {name.casefold() for name in self.idle}
 

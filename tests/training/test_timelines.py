@@ -121,6 +121,7 @@ def test_input_that_cannot_give_a_timeline_is_refused_before_a_folder_is_made(re
         (recordings, ["timeline.idle=tap,lift,shake"], "no action is left"),
         (recordings, ["timeline.window=1000s"], "the longest recording"),
         (recordings, ["timeline.stride=1s"], "three strides"),
+        (recordings, ["timeline.enabled=false", "timeline.window=1s"], "no effect without --timeline"),
     ):
         with pytest.raises(InputError, match=cause):
             train_timeline(tmp_path / "run", given, *overrides)
