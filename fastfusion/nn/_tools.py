@@ -14,7 +14,7 @@ WHOLE_IN_FX = {"__module__": "torch.nn"}
 """All that a tracer asks of an instance. Its class keeps its true name."""
 
 
-def is_plain(module: Any, kind: type) -> bool:
+def is_plain(module: Any, kind: Any) -> bool:
     """Whether calling `module` would run the `forward` of exactly this class, and nothing else.
 
     Only then may a kernel take its weights and pass it over. Pruning and the older weight norms work through hooks,
