@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from fastfusion.cli.ablate import ablate
+from fastfusion.cli.baseline import baseline
 from fastfusion.cli.bench import bench
 from fastfusion.cli.evaluate import evaluate
 from fastfusion.cli.export import export
@@ -28,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train, ablate, recipes, evaluate, predict, export, inspect, verify, bench, tune):
+for command in (train, ablate, baseline, recipes, evaluate, predict, export, inspect, verify, bench, tune):
     app.command()(command)
 
 
