@@ -1,6 +1,6 @@
 """UCFFormer (Yang, Koh and Choi, "Unified Contrastive Fusion Transformer for Multimodal Human Action Recognition")."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -26,7 +26,8 @@ class UCFFormer(nn.Module):
         modality_heads: each modality also classifies the clip from its own tokens, and the logits are the mean of
             those votes and the fused one. Training each vote on its own keeps a weak modality learning once a strong
             one fits the training clips. The paper has no such heads. A backbone whose features are those of
-            `voting_branches` equal branches, side by side, gets that many votes, each from its own share of `dim`.
+            several branches, side by side, lists their widths as `voting_branches`. Each then votes from its own share
+            of `dim`, and together they count as one vote.
     """
 
     def __init__(
@@ -50,12 +51,13 @@ class UCFFormer(nn.Module):
                 raise ValueError(f"backbones[{name!r}] must state its feature count as the attribute out_features")
         self.modalities, self.dim, self.steps = tuple(backbones), dim, steps
         self.backbones = nn.ModuleDict(backbones)
-        # How many votes each modality casts.
-        self._votes = [getattr(b, "voting_branches", 1) if modality_heads else 0 for b in backbones.values()]
         self.projections = nn.ModuleDict()
-        for (name, backbone), votes in zip(backbones.items(), self._votes, strict=True):
+        self._votes: list[int] = []  # how many each modality casts
+        for name, backbone in backbones.items():
             features = cast(int, backbone.out_features)
-            self.projections[name] = _BranchwiseLinear(features, dim, votes) if votes > 1 else LinearAct(features, dim)
+            branches = getattr(backbone, "voting_branches", [features]) if modality_heads else []
+            self.projections[name] = _Branchwise(branches, dim) if len(branches) > 1 else LinearAct(features, dim)
+            self._votes.append(len(branches))
         self.encoder = FTMT(dim, heads, layers, steps, fusion=fusion, modalities=len(backbones))
         self.mcanet = MCANet() if mcanet else None
         tokens = steps if mcanet else steps * len(backbones)
@@ -147,10 +149,11 @@ class UCFFormer(nn.Module):
 
     def mean_vote(self, votes: Tensor, present: Tensor | None = None) -> Tensor:
         """The logits from the `votes`."""
+        by_voter = torch.stack([own.mean(1) for own in votes.split([1, *filter(None, self._votes)], 1)], 1)
         if present is None:
-            return votes.mean(1)
-        counted = self.voters(present)[..., None]
-        return votes.where(counted, 0).sum(1) / counted.sum(1)
+            return by_voter.mean(1)
+        counted = torch.cat([torch.ones_like(present[:, :1]), present], 1)[:, : by_voter.shape[1], None]
+        return by_voter.where(counted, 0).sum(1) / counted.sum(1)
 
     def fuse(self, encoded: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """From the encoder's output, the clips' features [B,dim] and the similarities."""
@@ -223,19 +226,18 @@ class UCFFormer(nn.Module):
         return features
 
 
-class _BranchwiseLinear(nn.Module):
-    """Maps each branch's share of the features to its own share of the output."""
+class _Branchwise(nn.Module):
+    """Maps each branch's features linearly to its own share of `dim`."""
 
-    def __init__(self, in_features: int, out_features: int, branches: int) -> None:
+    def __init__(self, branches: Sequence[int], dim: int) -> None:
         super().__init__()
-        if in_features % branches or out_features % branches:
-            raise ValueError(f"{branches} voting branches cannot share {in_features} features and dim {out_features}")
-        self.parts = nn.ModuleList(
-            LinearAct(in_features // branches, out_features // branches) for _ in range(branches)
-        )
+        if dim % len(branches):
+            raise ValueError(f"{len(branches)} voting branches cannot share a dim of {dim} equally")
+        self.branches = list(branches)
+        self.parts = nn.ModuleList(LinearAct(features, dim // len(branches)) for features in branches)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([part(own) for part, own in zip(self.parts, x.chunk(len(self.parts), -1), strict=True)], -1)
+        return torch.cat([part(own) for part, own in zip(self.parts, x.split(self.branches, -1), strict=True)], -1)
 
 
 def _takes_mask(backbone: nn.Module) -> bool:

@@ -92,5 +92,6 @@ def test_each_branch_votes_from_its_own_input_and_only_where_its_modality_is_pre
 
     mask = torch.tensor([[True, True], [True, False], [False, True]])
     votes, _ = model(inputs, mask, votes=True)
-    expected = [votes[0].mean(0), votes[1, :3].mean(0), votes[2, [0, 3]].mean(0)]
-    torch.testing.assert_close(model(inputs, mask)[0], torch.stack(expected))
+    shares = torch.tensor([[1 / 3, 1 / 6, 1 / 6, 1 / 3], [1 / 2, 1 / 4, 1 / 4, 0], [1 / 2, 0, 0, 1 / 2]])
+    torch.testing.assert_close(model(inputs, mask)[0], (shares[..., None] * votes).sum(1))
+    assert torch.equal(model.voters(mask), shares > 0)

@@ -84,8 +84,8 @@ class SignalNet(nn.Module):
         self.channels, self.overview = channels, overview
         self.texture = Texture(channels, 2 * filters, 2 * hidden)
         self.course = Course(channels, filters, hidden) if overview else None
-        self.voting_branches = 2 if overview else 1
-        self.out_features = self.voting_branches * 2 * hidden
+        self.voting_branches = [2 * hidden] * (2 if overview else 1)
+        self.out_features = sum(self.voting_branches)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -14,6 +14,7 @@ from fastfusion.settings import Count, Idle, NonNegative, Settings, Widths
 
 BACKBONES = ("stgcn", "maformer")
 BACKBONE_KEYS = ("widths", "keep_joints", "bones_and_motion")
+MAFORMER_KEYS = ("directions", "pose_widths")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class SkeletonBackbone(Settings):
     widths: Widths = (64, 64, 64, 64, 128, 128, 128, 256, 256, 256)
     keep_joints: bool = True
     bones_and_motion: bool = False
+    directions: bool = False
+    pose_widths: tuple[Count, ...] = ()
     frozen: bool = False
     options: Any = field(default_factory=NoSettings)
 
@@ -36,6 +39,10 @@ class SkeletonBackbone(Settings):
     def idle_keys(self) -> Iterator[Idle]:
         for key in () if self.architecture in BACKBONES else BACKBONE_KEYS:
             yield Idle(key, f"on {self.architecture}, whose keys are under 'options'", ("architecture",))
+        for key in () if self.architecture == "maformer" else MAFORMER_KEYS:
+            yield Idle(key, 'unless architecture is "maformer"', ("architecture",))
+        if not self.bones_and_motion:
+            yield Idle("directions", "without bones_and_motion", ("bones_and_motion",))
 
 
 @dataclass(frozen=True)

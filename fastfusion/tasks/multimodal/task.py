@@ -28,7 +28,7 @@ from fastfusion.tasks.multimodal import borrowing, deployment
 from fastfusion.tasks.multimodal.feed import FEATURES, ROWS, FrozenFeatures, MultimodalFeed
 from fastfusion.tasks.multimodal.fitting import fitted
 from fastfusion.tasks.multimodal.presence import reveals_class, withhold
-from fastfusion.tasks.multimodal.settings import BACKBONES, InputSettings, ModelSettings
+from fastfusion.tasks.multimodal.settings import BACKBONES, MAFORMER_KEYS, InputSettings, ModelSettings
 
 IGNORED_LABEL = -100  # cross_entropy's default
 # Scores withhold a modality that reveals the class, so its classes must also be learned without it.
@@ -232,6 +232,8 @@ class UCFFormerTask(Task, Probes):
             if settings.architecture == "stgcn":
                 return STGCN(self.format.body, keep_joints=settings.keep_joints, **options)
             options |= {"keep_parts": settings.keep_joints, "joint_embedding": True, "mag": False}
+            options |= {key: getattr(settings, key) for key in MAFORMER_KEYS}
+            options["confidence"] = "c" in self.format.channels
             return MAFormerBackbone(self.format.body, self.sampling.steps, **options)
         except ValueError as error:
             raise InputError(f"[model.skeleton] does not suit {settings.architecture}: {error}") from error
