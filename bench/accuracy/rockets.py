@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,12 @@ FOLDS = 3
 
 def score_baselines(recipe: Recipe, seeds: int = 3) -> dict[str, Any]:
     """Each baseline's top-1 on the recipe's test clips, or with `test = false` on its validation clips."""
-    classifiers = _classifiers()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*very little variation")  # as the centre of a centred skeleton has
+        return _score(_classifiers(), recipe, seeds)
+
+
+def _score(classifiers: Mapping[str, Any], recipe: Recipe, seeds: int) -> dict[str, Any]:
     if recipe.timeline.enabled:
         raise InputError("the baselines classify clips, not timelines")
     dataset, side = split_data(recipe, []), "test" if recipe.test else "val"
