@@ -58,8 +58,8 @@ SMALL = (
 )
 REALISTIC = (
     Model("Transformer, width 256, 3 + 3 layers", partial(_Translator, 256, 8, 3), (8, 64, 256)),
-    Model("ViT-Tiny", _VIT, (2, 3, 224, 224)),
-    Model("Swin-Tiny", _SWIN, (1, 3, 224, 224)),
+    *(Model("ViT-Tiny", _VIT, (batch, 3, 224, 224)) for batch in (1, 8)),
+    *(Model("Swin-Tiny", _SWIN, (batch, 3, 224, 224)) for batch in (1, 4)),
     Model("EMA network, widths 16-32-64-128-256", partial(ema_network, (16, 32, 64, 128, 256)), (4, 3, 320, 320)),
 )
 
