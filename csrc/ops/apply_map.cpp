@@ -54,25 +54,26 @@ void mix(const Pool& pool, const Tensor& map, const Tensor& from, const Tensor& 
   const Index per_sample = std::min(segments, std::max(for_threads, ceil_div(segments * channels, 512)));
   const Index columns = ceil_div(segments, per_sample) * channels, block = std::min(rows, kRows);
   for_each_task(pool, from.size[0] * per_sample, from.elements * rows / 16, [&] {
-    return [&, weights = Factor(map, block, tokens), values = Factor(map, kTransposed ? block : tokens, columns),
-            result = Matrix(kTransposed ? tokens : block, columns + kLanes)](Index task) mutable {
-      const Range range(segments, task % per_sample, per_sample);
-      const Block whole{task / per_sample, range.first, range.last - range.first, 0, tokens};
-      Right right{};
-      if (!kTransposed) whole.read(values, from), right = values.right();
-      for (Index first = 0; first < rows; first += kRows) {
-        const Block part{whole.sample, whole.first_segment, whole.segments, first, std::min(kRows, rows - first)};
-        Block{whole.sample, 0, 1, first, part.tokens}.read(weights, map);
-        if (kTransposed) {
-          part.read(values, from);
-          multiply(result, weights.left_transposed(), values.right(), first ? Into::kAdd : Into::kSet);
-        } else {
-          multiply(result, weights.left(), right);
-          part.write(to, result);
-        }
-      }
-      if (kTransposed) whole.write(to, result);
-    };
+    return
+        [&, weights = Factor(map, block, tokens), values = Factor(map, kTransposed ? block : tokens, columns, kLanes),
+         result = Matrix(kTransposed ? tokens : block, columns + kLanes)](Index task) mutable {
+          const Range range(segments, task % per_sample, per_sample);
+          const Block whole{task / per_sample, range.first, range.last - range.first, 0, tokens};
+          Right right{};
+          if (!kTransposed) whole.read(values, from), right = values.right();
+          for (Index first = 0; first < rows; first += kRows) {
+            const Block part{whole.sample, whole.first_segment, whole.segments, first, std::min(kRows, rows - first)};
+            Block{whole.sample, 0, 1, first, part.tokens}.read(weights, map);
+            if (kTransposed) {
+              part.read(values, from);
+              multiply(result, weights.left_transposed(), values.right(), first ? Into::kAdd : Into::kSet);
+            } else {
+              multiply(result, weights.left(), right);
+              part.write(to, result);
+            }
+          }
+          if (kTransposed) whole.write(to, result);
+        };
   });
 }
 
@@ -87,7 +88,7 @@ void apply_backward(const Pool& pool, const Tensor& map, const Tensor& x, const 
   const Index rows = map.size[1], tokens = map.size[2], segments = x.size[1], columns = segments * x.size[3];
   const Index blocks = ceil_div(rows, kRows), block = std::min(rows, kRows);
   for_each_task(pool, x.size[0] * blocks, x.elements * rows / 16, [&] {
-    return [&, values = Factor(x, tokens, columns), incoming = Factor(x, block, columns),
+    return [&, values = Factor(x, tokens, columns, kLanes), incoming = Factor(x, block, columns, kLanes),
             result = Matrix(block, tokens), right = Right{}, sample = Index{-1}](Index task) mutable {
       if (std::exchange(sample, task / blocks) != task / blocks) {
         Block{sample, 0, segments, 0, tokens}.read(values, x);

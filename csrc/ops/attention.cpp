@@ -6,6 +6,7 @@
 
 #include "attention_pairs.h"
 #include "export.h"
+#include "factor.h"
 #include "rope.h"
 #include "softmax.h"
 #include "tiny_attention.h"
@@ -89,52 +90,54 @@ class Sequence {
         channels_(p_.q.size[4]),
         values_(p_.v.size[4]),
         block_(std::min(queries_, kBlock)),
-        k_(keys_, channels_),
-        v_(keys_, values_),
+        k_(p_.q, keys_, channels_),
+        v_(p_.q, keys_, values_),
         dk_(keys_, channels_),
         dv_(keys_, values_),
-        q_(block_, channels_),
-        dout_(block_, values_),
+        q_(p_.q, block_, channels_),
+        dout_(p_.q, block_, values_),
         result_(block_, std::max(channels_, values_)),
-        by_channel_(std::max(channels_, values_), block_),
-        weights_(keys_, block_),
-        dscores_(keys_, block_),
+        weights_(p_.q, keys_, block_),
+        dscores_(p_.q, keys_, block_),
         factors_(p_.dropout.noise ? keys_ : 0, block_) {}
 
   void forward(Index sequence, Index span, const Tensor& out) {
     const Tokens queries{span * kSpan, std::min(kSpan, queries_ - span * kSpan)};
-    start(sequence, sequence + ceil_div(kLanes, keys_), p_.band().seen_by(queries, keys_));
+    start(sequence, sequence + ceil_div(kLanes, keys_), queries);
+    const Right values = v_.right();
     for (Index first = queries.first; first < queries.end(); first += kBlock) {
       const Tile weights = weigh(first);
       if (p_.dropout.noise) multiply_by(weights, factors_);
-      mix(weights, v_, values_);
+      mix(weights_, values, weights.keys);
       write(out, result_, weights.queries, masks_queries());
     }
   }
 
   // Returns the gradient of β, or of the sink. The bias's is added to `dbias`, from `offset` on, if that is there.
   float backward(Index sequence, Index next, const Tensor& dout, const Triple& to, const Tensor* dbias, Index offset) {
-    start(sequence, next, p_.band().seen_by({0, queries_}, keys_));
+    start(sequence, next, {0, queries_});
+    const Left values = v_.left();
+    const Right keys = k_.right();
     Vec dbeta{};
     Index written = 0;  // rows of dk_ and dv_
     for (Index first = 0; first < queries_; first += kBlock) {
       const Tile weights = weigh(first), dscores{dscores_, weights.keys, weights.queries};
       const Tokens seen = weights.keys, block = weights.queries;
       read(dout_, dout, block, masks_queries());
-      transpose(by_channel_, dout_, block.count, values_);
-      multiply(dscores_, from(v_, seen), by_channel_, seen.count, block.count, values_);
+      dout_.rows = dscores_.columns = block.count, dscores_.rows = seen.count;
+      multiply(dscores_, values.rows_from(seen.first - held_.first, seen.count), dout_.right_transposed());
       if (p_.dropout.noise) multiply_by(dscores, factors_);
       for (Index query = 0; query < block.count; query += kLanes) {
         dbeta -= scores(query, seen).differentiate(dscores_[0] + query) * inverse_totals_[query / kLanes];
       }
       if (p_.dropout.noise) multiply_by(weights, factors_);
       if (dbias) add_bias_gradient(dscores, *dbias, offset + at_.in(*dbias));
-      mix(dscores, k_, channels_);
+      mix(dscores_, keys, seen);
       write(to.q, result_, block, masks_queries(), p_.scale, query_rope_);
       const Into into = written ? Into::kAdd : Into::kSet;
       clear_gradients(written, written ? seen.end() : seen.first);
-      multiply(from(dk_, seen), dscores_, q_, seen.count, channels_, block.count, into);
-      multiply(from(dv_, seen), weights_, dout_, seen.count, values_, block.count, into);
+      multiply(from(dk_, seen), dscores_.left(), q_.right(), into);
+      multiply(from(dv_, seen), weights_.left(), dout_.right(), into);
       written = seen.end();
     }
     clear_gradients(written, keys_);
@@ -155,25 +158,33 @@ class Sequence {
   bool present(Index token) const { return p_.mask->bytes()[p_.mask->at(at_.batch, at_.group, token)]; }
   Scores<1> scores(Index query, Tokens keys) const { return {weights_[0] + query, keys.count, weights_.pitch}; }
 
+  // From an even key on, since the products may take them in pairs. The band hides any key that this adds.
+  Tokens seen_by(Tokens queries) const {
+    const Tokens seen = p_.band().seen_by(queries, keys_);
+    return {seen.first - seen.first % 2, seen.count + seen.first % 2};
+  }
+
   // `soon` is the sequence to prefetch.
-  void start(Index sequence, Index soon, Tokens keys) {
+  void start(Index sequence, Index soon, Tokens queries) {
     sequence_ = sequence, at_ = place(sequence), soon_ = place(soon);
     log_beta_ = p_.log_betas.floats()[sequence % p_.log_betas.size[0]];
     if (p_.table) {
       key_rope_ = Rope(p_.table, at_.batch * p_.table->stride[3]);
       query_rope_ = Rope(p_.table, at_.batch * p_.table->stride[3] + p_.settings.table_query * channels_);
     }
-    read(from(k_, keys), p_.k, keys, p_.mask, 1, key_rope_);
-    read(from(v_, keys), p_.v, keys, p_.mask);
+    held_ = seen_by(queries), k_.rows = v_.rows = held_.count;
+    read(k_, p_.k, held_, p_.mask, 1, key_rope_);
+    read(v_, p_.v, held_, p_.mask);
+    keys_left_ = k_.left();
   }
 
   // Fills q_, weights_, inverse_totals_ and dropout's factors_ for the block of queries that starts at `first`.
   Tile weigh(Index first) {
-    const Tokens block{first, std::min(kBlock, queries_ - first)}, seen = p_.band().seen_by(block, keys_);
+    const Tokens block{first, std::min(kBlock, queries_ - first)}, seen = seen_by(block);
     const Tile weights{weights_, seen, block};
     read(q_, p_.q, block, masks_queries(), p_.scale, query_rope_);
-    transpose(by_channel_, q_, block.count, channels_);
-    multiply(weights_, from(k_, seen), by_channel_, seen.count, block.count, channels_);
+    q_.rows = weights_.columns = block.count, weights_.rows = seen.count;
+    multiply(weights_, keys_left_.rows_from(seen.first - held_.first, seen.count), q_.right_transposed());
     if (p_.bias) add_bias(weights, *p_.bias, at_);
     for (Index key = 0; p_.mask && key < seen.count; ++key) {
       if (!present(seen.first + key)) std::fill_n(weights_[key], padded(block.count), -INFINITY);
@@ -186,16 +197,16 @@ class Sequence {
     return weights;
   }
 
-  // result_ = for each query, the sum of the keys' `rows` times its numbers in the tile.
-  void mix(const Tile& tile, Rows rows, Index columns) {
-    if (!tile.keys.count) std::fill(result_[0], result_[tile.queries.count], 0.f);
-    multiply(result_, tile.rows.transposed(), from(rows, tile.keys), tile.queries.count, columns, tile.keys.count);
+  // result_ = for each query, the sum of the `seen` keys' rows times its numbers in the tile.
+  void mix(const Factor& tile, Right rows, Tokens seen) {
+    if (!seen.count) std::fill(result_[0], result_[tile.columns], 0.f);
+    multiply(result_, tile.left_transposed(), rows.rows_from(seen.first - held_.first));
   }
 
   // An absent token may hold NaN, so it is read and written as zeros.
   template <bool kReads>
   INLINE void copy(const Tensor& x, Rows rows, Tokens tokens, bool masked, float scale, Rope rope) const {
-    const Index step = x.stride[3], channels = x.size[4], ahead = soon_.in(x) - at_.in(x);
+    const Index step = x.stride[3], channels = x.size[4], ahead = soon_.in(x)-at_.in(x);
     x.with_known_type([&](Elements elements) INLINED {
       Index at = at_.in(x) + tokens.first * step;
       float* row = rows[0];
@@ -237,7 +248,14 @@ class Sequence {
   Place at_{}, soon_{};
   float log_beta_ = 0;
   Rope query_rope_, key_rope_;
-  Matrix k_, v_, dk_, dv_, q_, dout_, result_, by_channel_, weights_, dscores_, factors_;
+  Factor k_, v_;
+  Matrix dk_, dv_;
+  Factor q_, dout_;
+  Matrix result_;
+  Factor weights_, dscores_;
+  Matrix factors_;
+  Tokens held_{};  // the keys in k_ and v_
+  Left keys_left_{};
   Vec inverse_totals_[kBlock / kLanes];
 };
 

@@ -106,9 +106,8 @@ struct Dropout {
     const Vec kept = splat(gain);
     if (!is_seeds) {
       const uint8_t* const flags = noise->bytes() + row * all_keys + first;
-      const auto read = [=](Index query, Index key) INLINED {
-        return load_words(flags + query * all_keys + key, count - key) ? kept : Vec{};
-      };
+      const auto read = [=](Index query, Index key)
+                            INLINED { return load_words(flags + query * all_keys + key, count - key) ? kept : Vec{}; };
       transpose(factors.queries.count, count, read,
                 [=](Index key, Index query, Vec value) INLINED { store(to[key] + query, value); });
       return;

@@ -13,11 +13,19 @@ struct Left {
   Strided data;
   Index rows, depth;
   bool in_pairs;
+
+  Left rows_from(Index first, Index count) const {
+    return {{data.data + first * data.row_step, data.row_step, data.column_step}, count, depth, in_pairs};
+  }
 };
 
 struct Right {
   Rows data;
   Index columns;
+  bool in_pairs;
+
+  // `first` must be even.
+  Right rows_from(Index first) const { return {{data[in_pairs ? first / 2 : first], data.pitch}, columns, in_pairs}; }
 };
 
 inline void multiply(Rows c, Left a, Right b, Into into = Into::kSet) {
@@ -31,9 +39,9 @@ class Factor : public Matrix {
  public:
   Index rows, columns;
 
-  // It has the precision of `like`. A row has room for one vector more than its columns.
-  Factor(const Tensor& like, Index rows, Index columns)
-      : Matrix(rows, columns + kLanes),
+  // It has the precision of `like`. A row has `spare` floats behind its columns.
+  Factor(const Tensor& like, Index rows, Index columns, Index spare = 0)
+      : Matrix(rows, columns + spare),
         rows(rows),
         columns(columns),
         in_pairs_(like.is_bfloat16 && multiplies_pairs()),
@@ -43,11 +51,11 @@ class Factor : public Matrix {
 
   Left left() const { return {along_rows(), rows, columns, in_pairs_}; }
   Left left_transposed() const { return {across_rows().transposed(), columns, rows, in_pairs_}; }
-  Right right() const { return {across_rows(), columns}; }
+  Right right() const { return {across_rows(), columns, in_pairs_}; }
 
   Right right_transposed() const {
     transpose(turned_, along_rows(), rows, in_pairs_ ? ceil_div(columns, 2) : columns);
-    return {turned_, rows};
+    return {turned_, rows, in_pairs_};
   }
 
  private:
@@ -61,7 +69,7 @@ class Factor : public Matrix {
         store(to + c / 2, pair_along(load(from + c), load(from + c + kLanes)));
       }
       if (c == last) continue;
-      const Vec second = load(from + c + kLanes, std::max<Index>(last - c - kLanes, 0));
+      const Vec second = last - c > kLanes ? load(from + c + kLanes, last - c - kLanes) : Vec{};
       store(to + c / 2, pair_along(load(from + c, last - c), second));
     }
     return along_;

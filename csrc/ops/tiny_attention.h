@@ -37,7 +37,7 @@ class TinyHeads {
     mix<false>(tokens(out), weights_, v, absent_keys_, 1, &v);
   }
 
-  // `dbetas` is [batch, group, head].
+  // `dbetas` has an element for each sequence.
   void backward(Index task, const Tensor& dout, const Tensor& dq, const Tensor& dk, const Tensor& dv,
                 const Tensor& dbetas) {
     start(task);
@@ -49,7 +49,7 @@ class TinyHeads {
       for (Index row = 0; row * kQueries < queries_; ++row) {
         dbeta -= scores(h, row).differentiate(reinterpret_cast<float*>(dscores_[h][row])) * inverse_totals_[h][row];
       }
-      dbetas.floats()[at_.in(dbetas) + h] = sum(dbeta) / kKeys;
+      dbetas.floats()[(at_.batch * p_.q.size[1] + at_.group) * p_.q.size[2] + at_.head + h] = sum(dbeta) / kKeys;
     }
     mix<false>(tokens(dq), dscores_, k, absent_keys_, p_.scale);
     mix<true>(tokens(dk), dscores_, q, absent_queries_, p_.scale);
