@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Literal
@@ -121,7 +121,22 @@ def _watched() -> bool:
         return True
     if torch.compiler.is_compiling():
         return torch.compiler.is_exporting()
-    return torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    return torch._C._is_tracing() or has_dispatch_mode()
+
+
+def has_dispatch_mode() -> bool:
+    """Whether one is in force in this thread that could not see into a kernel."""
+    import torch
+
+    return torch._C._len_torch_dispatch_stack() > 0 and kernel_recorder() is None
+
+
+def kernel_recorder() -> Callable[[Callable[[], object]], None] | None:
+    """What takes note of the CPU kernels' calls, where the only dispatch mode is a recording of ours."""
+    import torch
+
+    alone = torch._C._len_torch_dispatch_stack() == 1
+    return getattr(torch._C._get_dispatch_stack_at(0), "record_kernel", None) if alone else None
 
 
 def choose(operator: str, x: "Tensor", limit: str | None, has_cpu_form: bool, plain: bool = True) -> str:

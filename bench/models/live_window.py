@@ -40,8 +40,11 @@ def _in_onnxruntime(folder: Path) -> Network:
 def _network_alone(folder: Path, network: Network | None = None) -> Callable[[], Tensor]:
     (classifier,) = Predictor(folder, device="cpu").ensemble.members
     torch.manual_seed(0)
-    inputs = classifier.task.example_inputs(1)
-    return partial(network, inputs) if network else torch.no_grad()(lambda: classifier.graphed(inputs))
+    windows = cycle([classifier.task.example_inputs(1) for _ in range(2)])
+    work = torch.no_grad()(lambda: (network or classifier.graphed)(next(windows)))
+    for _ in range(6):  # both settle within a few calls
+        work()
+    return work
 
 
 def _frames_to_label(folder: Path, network: Network | None = None) -> Callable[[], Tensor]:

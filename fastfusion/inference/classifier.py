@@ -13,6 +13,7 @@ from fastfusion.data import Clips
 from fastfusion.errors import InputError
 from fastfusion.files import counted
 from fastfusion.runs.folder import Run
+from fastfusion.runtime.cpu_replay import Replayed
 from fastfusion.runtime.distributed import World
 from fastfusion.runtime.graphs import Graphed, to_device
 from fastfusion.runtime.hardware import arithmetic
@@ -20,11 +21,12 @@ from fastfusion.tasks.base import Change, Draw, Feed, Inputs, Task
 
 
 class Classifier:
-    """One model, which must be in evaluation mode when it is used. Single clips replay a CUDA graph."""
+    """One model, which must be in evaluation mode when it is used. Single clips replay a graph."""
 
     def __init__(self, task: Task, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self.task, self.model, self.device, self.dtype = task, model, device, dtype
-        self.graphed = Graphed(partial(Classifier._forward, weakref.proxy(self)), device)
+        forward = partial(Classifier._forward, weakref.proxy(self))
+        self.graphed = Graphed(forward, device) if device.type == "cuda" else Replayed(forward)
 
     @staticmethod
     def of_run(run: Run, device: torch.device, dtype: torch.dtype) -> "Classifier":

@@ -202,9 +202,11 @@ class UCFFormer(nn.Module):
         present = present if rows is None else present[rows]
         if x.shape[0] != present.shape[0]:
             raise ValueError(f"the input {name!r} must hold {present.shape[0]} clips, not {x.shape[0]}")
+        # A graph cannot choose clips by their mask, and on a CPU single clips are replayed from one.
+        graphed = x.is_cuda or torch.compiler.is_compiling() or (not self.training and batch == 1 and rows is None)
         if computed:
             features = _with_zero_gradients(x, backbone)
-        elif (x.is_cuda or torch.compiler.is_compiling()) and (_takes_mask(backbone) or not backbone.training):
+        elif graphed and (_takes_mask(backbone) or not backbone.training):
             features = _run(backbone, x, present)
         else:
             features = self._run_on_present_clips(backbone, x, present)

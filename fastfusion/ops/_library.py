@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
-from fastfusion import profiling
+from fastfusion import backend, profiling
 
 _library = torch.library.Library("fastfusion", "DEF")
 _cpu_launchers: dict[Any, Callable[..., Any]] = {}
@@ -57,7 +57,7 @@ def without_autograd(operator: Any) -> Callable[..., Any]:
     def call(*inputs: Any) -> Any:
         if torch.compiler.is_compiling():
             return operator(*inputs)
-        if launcher and not (profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack()):
+        if launcher and not (profiler._is_profiler_enabled or backend.has_dispatch_mode()):
             return launcher(*inputs)
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*inputs)

@@ -6,7 +6,7 @@ from scipy.special import softmax
 
 from fastfusion import data, training
 from fastfusion.errors import InputError
-from tests.tiny_runs import skeleton_files, train
+from tests.tiny_runs import skeleton_files, train, train_ucfformer
 
 
 def test_predict_on_the_test_files_equals_evaluate(trained, clips):
@@ -26,6 +26,16 @@ def test_a_clips_probabilities_do_not_depend_on_its_batch_or_form(trained, clips
     np.testing.assert_allclose(
         predictor.probabilities([{"skeleton": str(f)} for f in files[::-1]])[::-1], alone, atol=1e-4
     )
+
+
+def test_replayed_single_clips_may_lack_a_modality(clips, tmp_path):
+    train_ucfformer(tmp_path, clips, "test=false")
+    predictor = training.Predictor(tmp_path, device="cpu")
+    both = [{"skeleton": f, "inertial": str(f).replace("_skeleton", "_inertial")} for f in skeleton_files(clips)[:8]]
+    given = [*both, *({"skeleton": clip["skeleton"]} for clip in both[:2]), {"inertial": both[0]["inertial"]}]
+    alone = np.concatenate([predictor.probabilities([clip]) for clip in given])
+    assert predictor.ensemble.members[0].graphed.replays >= 4
+    np.testing.assert_allclose(alone, predictor.probabilities(given), atol=1e-4)
 
 
 def test_batch_norm_is_folded_without_changing_the_result(trained, clips):

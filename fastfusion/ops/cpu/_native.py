@@ -3,13 +3,15 @@
 import ctypes
 import mmap
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from fastfusion import backend
 
 _IS_BFLOAT16 = {torch.bfloat16: True, torch.float32: False, torch.bool: False, torch.uint8: False}
 _HUGE_FROM = 4 << 20  # bytes, as in NumPy
@@ -41,7 +43,9 @@ def library() -> ModuleType:
 
 def run(kernel: str, *arguments: Tensor | list[int] | float | None) -> None:
     """`arguments` are the kernel's parameters behind its pool. No shape is checked here."""
-    getattr(library(), kernel)(*arguments)
+    (function := getattr(library(), kernel))(*arguments)
+    if record := backend.kernel_recorder():
+        record(partial(function, *arguments))
 
 
 def in_huge_pages(*results: Tensor) -> None:
