@@ -20,7 +20,7 @@ from fastfusion.runtime.hardware import choose_dtype
 
 SIZES = (
     Size((16, 3, 36, 25, 1), (32, 64, 96), mag=False),
-    Size((32, 3, 24, 25, 1), (32, 64, 64, 128), mag=False),
+    Size((16, 3, 24, 25, 1), (32, 64), mag=False),  # the blocks of the recipe `maformer`
 )
 
 

@@ -31,7 +31,8 @@ def test_a_clips_probabilities_do_not_depend_on_its_batch_or_form(trained, clips
 def test_replayed_single_clips_may_lack_a_modality(clips, tmp_path):
     train_ucfformer(tmp_path, clips, "test=false")
     predictor = training.Predictor(tmp_path, device="cpu")
-    both = [{"skeleton": f, "inertial": str(f).replace("_skeleton", "_inertial")} for f in skeleton_files(clips)[:8]]
+    rows = pd.read_csv(clips / "manifest.csv")[["skeleton", "inertial"]][:8].to_dict("records")
+    both = [{modality: clips / file for modality, file in row.items()} for row in rows]
     given = [*both, *({"skeleton": clip["skeleton"]} for clip in both[:2]), {"inertial": both[0]["inertial"]}]
     alone = np.concatenate([predictor.probabilities([clip]) for clip in given])
     assert predictor.ensemble.members[0].graphed.replays >= 4
