@@ -92,7 +92,8 @@ def _cannot_repeat(operator: Any, given: list[Tensor], results: list[Tensor]) ->
     """Whether Python or a shape may depend on the tensors' values, or a tensor changes its shape in place."""
     if operator is torch.ops.aten.index.Tensor:
         return any(index.dtype in (torch.bool, torch.uint8) for index in given[1:])
-    return not results or torch.Tag.dynamic_output_shape in operator.tags or torch.Tag.inplace_view in operator.tags
+    reshapes = torch.Tag.dynamic_output_shape in operator.tags or torch.Tag.inplace_view in operator.tags
+    return reshapes or bool(given and not results)
 
 
 class Replayed:

@@ -25,7 +25,7 @@ def _problem(q: Tensor, k: Tensor | None, prior: Tensor | None, alpha: Tensor | 
 
 
 def _map_buffer(q: Tensor, *_: Any) -> Tensor:
-    batch, _, tokens, *_, heads, _ = q.shape
+    batch, tokens, heads = q.shape[0], q.shape[2], q.shape[-2]
     return q.new_empty(batch, tokens, heads, tokens)
 
 
@@ -37,7 +37,7 @@ def _launch_map(*inputs: Any) -> Tensor:
 
 def _map_gradient_buffers(dmap: Tensor, q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Those of the packed q and k, and of the prior; and for each sample and head, those of alpha, β and the bias."""
-    batch, segments, tokens, *_, heads, head_size = q.shape
+    (batch, segments, tokens), (heads, head_size) = q.shape[:3], q.shape[-2:]
     dprior = q.new_empty(heads, tokens, tokens, dtype=torch.float32)
     sums = dprior.new_empty(batch, heads, 2 + 2 * head_size)
     return q.new_empty(batch, segments, tokens, 2, heads, head_size), dprior, sums
