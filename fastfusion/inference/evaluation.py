@@ -87,7 +87,8 @@ def evaluate_runs(
                 "so one may have trained on the other's"
             )
     if runs[0].task.timeline:
-        return evaluate_timelines(predictor, selections[0], world)
+        fullest = max(selections, key=lambda selection: len(selection.dataset.modalities))
+        return evaluate_timelines(predictor, fullest, world)
     screened = [run.task.profile.screen(s.dataset, s.clips, mend=mend) for run, s in zip(runs, selections, strict=True)]
     reasons = first_reasons([own for _, own in screened])
     notes = [*selections[0].notes, *screened[0][0].notes[len(selections[0].dataset.notes) :]]
