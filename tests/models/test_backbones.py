@@ -64,6 +64,15 @@ def test_absent_clips_stay_out_of_the_maformer_backbones_statistics():
     torch.testing.assert_close(backbone.state_dict(), alone.state_dict())
 
 
+def test_maformers_pose_branch_gives_each_step_its_mean_and_the_clips_maximum():
+    backbone, x = MAFormerBackbone("coco17", 2, widths=(16,), pose_widths=(4,)).eval(), torch.randn(3, 2, 3, 6, 17, 1)
+    seen = []
+    backbone.network.pose.register_forward_hook(lambda *call: seen.append(call[2]))
+    _, pose = backbone(x).split(backbone.voting_branches, 2)
+    first, second, maximum = seen[0].chunk(3, 1)
+    torch.testing.assert_close(pose.flatten(1), torch.cat([first, maximum, second, maximum], 1))
+
+
 @pytest.mark.parametrize(("classic", "shortest", "lstm_steps"), [(True, 17, 84), (False, 45, 14)])
 def test_deepconvlstm_convolutions_are_unpadded(classic, shortest, lstm_steps):
     backbone, shapes = DeepConvLSTM(6, classic=classic), []

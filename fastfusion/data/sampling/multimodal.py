@@ -84,7 +84,7 @@ class MultimodalSampler:
         """The host's half, which never waits for the GPU. Modalities in `skip` enter the mask, but are not read."""
         indices = np.asarray(indices, np.int64)
         mask, crop_draws = self.present[indices], None
-        times = {"times": window_times(len(indices), self.sampling.steps, key)}
+        times = {"times": window_times(len(indices), self.sampling.steps, key if self.sampling.jitter else None)}
         if overview := self.sampling.inertial.overview * ("inertial" in self._windows):
             times["overview_times"] = window_times(len(indices), self.sampling.steps * overview)
         if key is not None:

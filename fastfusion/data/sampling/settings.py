@@ -96,6 +96,7 @@ class MultimodalSampling(Settings):
     """Attributes:
     dropout: in training, each modality's chance of being dropped from a clip. One always stays.
     trim: in training, each end of the span that the steps cover moves in or out by up to this share of the clip.
+    jitter: in training, each step lies at a random time in its share of that span, and not at its middle.
     """
 
     steps: Annotated[int, between(1, 256)] = 8
@@ -104,6 +105,7 @@ class MultimodalSampling(Settings):
     skeleton: SkeletonWindows = field(default_factory=SkeletonWindows)
     inertial: InertialWindows = field(default_factory=InertialWindows)
     rgb: VideoSampling = field(default_factory=VideoSampling)
+    jitter: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -50,6 +50,12 @@ def test_evaluation_cuts_every_modality_at_the_centres_of_the_steps(clips, devic
         assert times.tolist() == [1 / 8, 3 / 8, 5 / 8, 7 / 8]
 
 
+def test_without_jitter_training_cuts_at_the_centres_of_the_steps(clips):
+    sampling = MultimodalSampling(4, inertial=InertialWindows(window=1), jitter=False)
+    sample = MultimodalSampler(clips, ["inertial"], sampling, statistics=([0.0], [1.0]))
+    assert sample([0], (0, 1, 0)).inputs["inertial"].flatten().tolist() == [25, 75, 125, 175]
+
+
 def test_the_overview_is_trimmed_and_scaled_with_the_windows(clips, device):
     sampling = MultimodalSampling(4, trim=0.3, inertial=InertialWindows(window=1, scale=0.5, overview=8))
     sample = MultimodalSampler(clips, ["inertial"], sampling, statistics=([0.0], [1.0]), device=device)
