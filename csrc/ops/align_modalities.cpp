@@ -1,4 +1,5 @@
 // MCANet's fusion of x [batch, modality, step, channel], whose channels are neighbours.
+// The result and both gradients have x's type.
 #include <vector>
 
 #include "export.h"

@@ -72,7 +72,11 @@ struct Problem : Triple {
   Index cost() const { return sequences() * (q.size[3] + 8) * (k.size[3] + 8) * q.size[4] / 8; }
   Band band() const { return {settings.earliest, settings.latest}; }
 
-  std::optional<TinyProblem> as_tiny() const {
+  // `like_out` is the output or its gradient. A saved-tensor hook may hand back an input in another type than that.
+  std::optional<TinyProblem> as_tiny(const Tensor& like_out) const {
+    for (const Tensor* input : {&q, &k, &v}) {
+      if (input->is_bfloat16 != like_out.is_bfloat16) return {};
+    }
     const bool plain = !table && !bias && !dropout.noise && !settings.sinks && log_betas.size[0] == q.size[2] &&
                        v.size[4] == q.size[4] && !band().hides({0, k.size[3]}, {0, q.size[3]});
     const auto [shorter, longer] = std::minmax(q.size[3], k.size[3]);
@@ -302,7 +306,7 @@ void attention_forward(const Pool& pool, const Tensor& q, const Tensor* k, const
   const Problem problem(q, k, v, mask, log_betas, table, bias, noise, Settings(settings), scale, gain);
   const Tensor out = problem.settings.view(result);
   if (!out.elements) return;
-  if (const auto tiny = problem.as_tiny()) {
+  if (const auto tiny = problem.as_tiny(out)) {
     return each_tiny_task(pool, *tiny, [&](auto& heads, Index task) { heads.forward(task, out); });
   }
   const Index spans = ceil_div(problem.q.size[3], kSpan);
@@ -320,7 +324,7 @@ void attention_backward(const Pool& pool, const Tensor& q, const Tensor* k, cons
   const Tensor dout = problem.settings.view(incoming);
   const Triple to(problem.settings, dq, dk, dv);
   if (!problem.sequences() || !problem.k.size[3]) return;
-  if (const auto tiny = problem.as_tiny()) {
+  if (const auto tiny = problem.as_tiny(dout)) {
     return each_tiny_task(pool, *tiny,
                           [&](auto& heads, Index task) { heads.backward(task, dout, to.q, to.k, to.v, dbetas); });
   }

@@ -26,7 +26,7 @@ def _launch_forward(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 def _launch_backward(x: Tensor, mask: Tensor | None, dfused: Tensor | None, dcosines: Tensor | None) -> Tensor:
-    dfused = x.new_zeros(x.shape[3]).expand_as(x[:, 0]) if dfused is None else with_whole_rows(dfused)
+    dfused = x.new_zeros(x.shape[3]).expand_as(x[:, 0]) if dfused is None else with_whole_rows(dfused.to(x.dtype))
     dcosines = x.new_zeros((), dtype=torch.float32).expand(x.shape[:3]) if dcosines is None else dcosines
     in_huge_pages(dx := x.new_empty(x.shape))
     run("align_backward", with_whole_rows(x), mask, dfused, dcosines, dx)

@@ -1,5 +1,6 @@
 """What the contract suite leaves out: instruction sets, threads, long sums, and the tools that get the reference."""
 
+import ctypes
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -10,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fastfusion import nn, ops, use_backend
 from fastfusion.ops._dispatch import observing
 from fastfusion.ops.cpu import _native
+from fastfusion.runtime import allocator
 from fastfusion.verify import all_cases, check, runnable
 from fastfusion.verify.calls import differentiate, draw_arguments, function
 from fastfusion.verify.cases import batch_norm_act, beta_attention
@@ -24,8 +26,17 @@ def failures(cases):
     return {key: verdict.fault or verdict.worst for key, verdict in verdicts.items() if not verdict.passed}
 
 
+@pytest.fixture
+def poisoned_scratch():
+    """glibc fills new memory with the complement of M_PERTURB's low byte, and a float of all ones is NaN."""
+    m_perturb, mallopt = -6, ctypes.CDLL(None).mallopt if allocator.is_adjustable() else lambda *_: None
+    mallopt(m_perturb, 0x100)
+    yield
+    mallopt(m_perturb, 0)
+
+
 @pytest.mark.parametrize("build", BUILDS)
-def test_every_instruction_set_keeps_the_rule(build, monkeypatch, poisoned):
+def test_every_instruction_set_keeps_the_rule(build, monkeypatch, poisoned, poisoned_scratch):
     if BUILDS[build] and torch.backends.cpu.get_cpu_capability() not in BUILDS[build]:
         pytest.skip(f"this CPU has no {build}")
     library = _native.load(build)

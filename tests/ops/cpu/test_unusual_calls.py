@@ -51,6 +51,26 @@ def test_a_saved_tensor_that_comes_back_in_float16_is_refused():
         fused.sum().backward()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("tokens", [(3,), (4,), (3, 4)], ids=["q", "k and v", "all"])
+@pytest.mark.parametrize(
+    "operator",
+    [lambda q, k: ops.beta_attention(q, k, k, rope=False), lambda q, k: ops.align_modalities(q)[0] * k.mean()],
+    ids=["tiny attention", "alignment"],
+)
+def test_a_saved_tensor_may_come_back_in_the_other_type(operator, tokens, dtype):
+    generator, other = torch.Generator().manual_seed(0), {torch.float32: torch.bfloat16, torch.bfloat16: torch.float32}
+    inputs = [torch.randn(2, 2, n, 16, generator=generator).bfloat16().to(dtype).requires_grad_() for n in (3, 4)]
+
+    def gradients(pack):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+            y = operator(*inputs)
+        return torch.autograd.grad(y, inputs, incoming_gradient(y))
+
+    changed = gradients(lambda x: x.to(other[dtype]) if x.ndim == 4 and x.shape[2] in tokens else x)
+    torch.testing.assert_close(changed, gradients(lambda x: x), rtol=0.02, atol=0.02)  # bfloat16's rounding
+
+
 def test_a_view_with_its_sign_pending_is_read_with_that_sign():
     x = torch.randn(2, 3, 1, 1, dtype=torch.cfloat).conj().imag[:1, :1]
     assert x.is_neg()
