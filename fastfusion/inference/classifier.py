@@ -4,6 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from fastfusion.data import Clips
 from fastfusion.errors import InputError
 from fastfusion.files import counted
 from fastfusion.runs.folder import Run
-from fastfusion.runtime.cpu_replay import Replayed
+from fastfusion.runtime.cpu_replay import Replayed, can_replay
 from fastfusion.runtime.distributed import World
 from fastfusion.runtime.graphs import Graphed, to_device
 from fastfusion.runtime.hardware import arithmetic
@@ -26,7 +27,11 @@ class Classifier:
     def __init__(self, task: Task, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self.task, self.model, self.device, self.dtype = task, model, device, dtype
         forward = partial(Classifier._forward, weakref.proxy(self))
-        self.graphed = Graphed(forward, device) if device.type == "cuda" else Replayed(forward)
+        self.graphed = Replayed(forward) if device.type == "cpu" and can_replay(model) else Graphed(forward, device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy makes graphs of its own."""
+        return Classifier, (self.task, self.model, self.device, self.dtype)
 
     @staticmethod
     def of_run(run: Run, device: torch.device, dtype: torch.dtype) -> "Classifier":

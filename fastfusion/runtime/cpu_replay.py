@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -96,6 +96,15 @@ def _cannot_repeat(operator: Any, given: list[Tensor], results: list[Tensor]) ->
     return reshapes or bool(given and not results)
 
 
+def can_replay(model: nn.Module) -> bool:
+    """Only our own networks. Other code may read values in ways that no recording sees and no single trial exposes."""
+    return type(model).__module__.startswith("fastfusion.") and all(
+        type(part).__module__.startswith(("fastfusion.", "torch.nn.modules."))
+        and not (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
+        for part in model.modules()
+    )
+
+
 class Replayed:
     """Calls `function` on CPU tensors without gradients, from one recording for each set of input shapes.
 
@@ -120,7 +129,7 @@ class Replayed:
             self._lock.release()
 
     def _call(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        key = (backend.current_backend(), *((name, x.shape, x.dtype) for name, x in inputs.items()))
+        key = (backend.current_backend(), *((name, x.shape, x.stride(), x.dtype) for name, x in inputs.items()))
         if (recording := self._recordings.get(key)) and recording.proven:
             self.replays += 1
             return recording.replay(inputs)

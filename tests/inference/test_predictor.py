@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -37,6 +40,16 @@ def test_replayed_single_clips_may_lack_a_modality(clips, tmp_path):
     alone = np.concatenate([predictor.probabilities([clip]) for clip in given])
     assert predictor.ensemble.members[0].graphed.replays >= 4
     np.testing.assert_allclose(alone, predictor.probabilities(given), atol=1e-4)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"])
+def test_a_predictor_that_replays_can_be_copied(duplicate, trained, clips):
+    def one_by_one(predictor):
+        return [predictor.probabilities([file]) for file in skeleton_files(clips)[:6]]
+
+    expected = one_by_one(predictor := training.Predictor(trained, device="cpu"))
+    np.testing.assert_array_equal(one_by_one(other := duplicate(predictor)), expected)
+    assert other.ensemble.members[0].graphed.replays == predictor.ensemble.members[0].graphed.replays == 2
 
 
 def test_batch_norm_is_folded_without_changing_the_result(trained, clips):

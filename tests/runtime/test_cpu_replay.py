@@ -1,9 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fastfusion import models, use_backend
+from fastfusion.inference.classifier import Classifier
 from fastfusion.ops._dispatch import observing
 from fastfusion.runtime import cpu_replay
 from fastfusion.runtime.cpu_replay import Replayed
@@ -46,6 +48,44 @@ def test_a_model_is_replayed_on_its_kernels(dtype):
 )
 def test_what_a_recording_cannot_repeat_stays_eager(function):
     assert served(function).replays == 0
+
+
+class ByLength(torch.nn.Module):
+    """`torch.tensor` reads the counts unseen, and they are the same for all clips of full length."""
+
+    def forward(self, x):
+        return x / torch.tensor([clip.ne(0).sum() for clip in x])
+
+
+class Sparse(torch.nn.Module):
+    def forward(self, x):
+        return torch.sparse.mm(torch.eye(1).to_sparse(), x.flatten(1))
+
+
+def ours(change=lambda model: None):
+    change(model := models.MAFormer(3, "kinect20", widths=(16,)))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "replays"),
+    [
+        (ours, 3),
+        (ByLength, 0),
+        (Sparse, 0),
+        (lambda: ours(lambda m: setattr(m, "classifier", torch.nn.Sequential(m.classifier, Sparse()))), 0),
+        (lambda: ours(lambda m: m.register_forward_pre_hook(lambda _, given: ByLength()(*given))), 0),
+    ],
+    ids=["ours", "values read unseen", "sparse", "a part of the user's", "a hook"],
+)
+def test_a_classifier_replays_only_our_own_networks(build, replays):
+    task = SimpleNamespace(logits=lambda model, inputs: model(inputs["x"]))
+    classifier = Classifier(task, model := build().eval(), torch.device("cpu"), torch.float32)
+    clips = torch.randn(7, 1, 3, 6, 20, 1, generator=torch.Generator().manual_seed(0))
+    clips[-1, :, :, 3:] = 0
+    with torch.no_grad():
+        assert all(torch.equal(classifier.graphed({"x": x}), model(x)) for x in clips)
+    assert classifier.graphed.replays == replays
 
 
 def test_changes_in_place_and_several_results_are_replayed():
