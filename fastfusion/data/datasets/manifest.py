@@ -7,7 +7,7 @@ import os
 import posixpath
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from pathlib import Path
 
@@ -202,6 +202,11 @@ def _catalogue(place: Place, source: Source) -> Catalogue:
         files: Files, spans: dict[str, Span | None], modalities: Collection[str]
     ) -> tuple[RawClip, dict[str, tuple[int, int]]]:
         main = "skeleton" if "skeleton" in modalities else "inertial"
+        if divided := [file for file in dict(files)[main] if recordings_with[file] > 1]:
+            raise InputError(
+                f"{source}: the rows that name {divided[0]} differ in their other files, "
+                "and a timeline needs the same files in each row of a recording"
+            )
         parts = {name: getattr(read(files, span, [main]), main) for name, span in spans.items()}
         bounds = {name: (part.offset, part.offset + part.frames) for name, part in parts.items()}
         return read(files, None, sorted(modalities)), bounds
@@ -209,13 +214,17 @@ def _catalogue(place: Place, source: Source) -> Catalogue:
     rows_of_files: dict[Files, list[int]] = defaultdict(list)
     for row in rows:
         rows_of_files[files[row]].append(row)
+    # A timeline must see all of a file's spans together, or it would take the others for idle time.
+    spans_of: dict[Files, dict[str, Span | None]] = {_without_video(shared): {} for shared in rows_of_files}
+    wholes = {timed: functools.partial(read_spans, timed, named) for timed, named in spans_of.items()}
+    recordings_with = Counter(file for timed in spans_of for _, sources in timed for file in set(sources))
     leaders = linked(_ties(files, spans, recordings))
     entries = []
     # The spans of one recording are kept together, so that it is parsed once.
     for shared, group in rows_of_files.items():
         path = os.path.relpath(str(shared[0][1][0]), source.folder)
-        named: dict[str, Span | None] = {}
-        whole = functools.partial(read_spans, shared, named) if any(spans[row] for row in group) else None
+        named = spans_of[timed := _without_video(shared)]
+        whole = wholes[timed] if any(spans[row] for row in group) else None
         for row, span in zip(group, Span.of_one_recording([spans[row] for row in group]), strict=True):
             name = path if span is None else f"{path}[{span.start:.12g}:{span.end:.12g}]"
             named[name] = span
@@ -230,6 +239,10 @@ def _catalogue(place: Place, source: Source) -> Catalogue:
     if not (place.file or source.member):
         notes.insert(0, _against_folders(place, source, entries, paths))
     return Catalogue("clips", entries, split_rule=rule, dependencies=sorted(paths), notes=notes)
+
+
+def _without_video(files: Files) -> Files:
+    return tuple((modality, sources) for modality, sources in files if modality != "rgb")
 
 
 def _against_folders(place: Place, source: Source, entries: list[Entry], listed: set[Path]) -> str:

@@ -60,6 +60,20 @@ def test_two_labels_at_once_are_refused(tmp_path, second, cause):
         stretches(manifest(tmp_path, [("a", 10, 32), second]))
 
 
+def test_rows_with_videos_of_their_own_are_still_one_recording(tmp_path):
+    folder = manifest(tmp_path, [("a", 10, 20, ""), ("b", 40, 50, "b.mp4")], ",rgb")
+    (folder / "b.mp4").touch()
+    (stretch,) = stretches(folder, modalities=("inertial",))
+    assert stretch.bounds.tolist() == [[10, 20], [40, 50]]
+
+
+def test_a_file_whose_rows_differ_in_their_other_files_is_refused(tmp_path):
+    np.save(tmp_path / "pose.npy", as_poses(SAMPLES))
+    folder = manifest(tmp_path, [("a", 10, 20, ""), ("b", 40, 50, "pose.npy")], ",skeleton")
+    with pytest.raises(InputError, match=r"rows that name .*a\.npy differ"):
+        stretches(folder, modalities=("inertial",))
+
+
 def test_clips_that_are_already_cut_are_refused(clips):
     with pytest.raises(InputError, match="needs whole recordings"):
         stretches(clips)
@@ -70,6 +84,24 @@ def test_rows_without_a_label_stay_in_the_recording(tmp_path, clock):
     table(tmp_path / "a.csv", clock | dict(zip(("ax", "ay", "az"), SAMPLES.T, strict=True)) | {"label": labels()})
     (stretch,) = stretches(tmp_path / "a.csv")
     assert (stretch.last, stretch.bounds.tolist()) == (len(SAMPLES), BOUNDS[:4])
+
+
+@pytest.mark.parametrize(("column", "between"), [("trial", "0"), ("trial", ""), ("subject", "")])
+def test_idle_rows_need_no_trial_or_subject(tmp_path, column, between):
+    cells = np.full(len(SAMPLES), between, object)
+    for number, (_, start, end) in enumerate(SPANS[:2], 1):
+        cells[start:end] = str(number) if column == "trial" else "7"
+    names = np.where(cells == between, "", labels())
+    table(tmp_path / "a.csv", dict(zip(("ax", "ay", "az"), SAMPLES.T, strict=True)) | {"label": names, column: cells})
+    (stretch,) = stretches(tmp_path / "a.csv")
+    assert (stretch.first, stretch.last, stretch.bounds.tolist()) == (0, len(SAMPLES), BOUNDS[:2])
+
+
+def test_idle_rows_do_not_join_two_subjects(tmp_path):
+    names, people = np.tile(labels(), 2), np.repeat(["7", "8"], len(SAMPLES))
+    columns = dict(zip(("ax", "ay", "az"), np.concatenate([SAMPLES, -SAMPLES]).T, strict=True))
+    table(tmp_path / "a.csv", columns | {"label": names, "subject": np.where(names == "", "", people)})
+    assert [(own.subject, len(own.clips)) for own in stretches(tmp_path / "a.csv")] == [("7", 4), ("8", 4)]
 
 
 def test_the_subjects_of_one_table_are_recordings_of_their_own(tmp_path):

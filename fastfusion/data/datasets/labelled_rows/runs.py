@@ -133,13 +133,14 @@ def find_runs(sheet: Sheet, label: int, subject: int | None) -> tuple[list[tuple
     if moments is not None and (~_changes(moments) & _changes(tracks) & _changes(facts[0])).any():
         rows = np.argsort(tracks.astype(str), kind="stable")  # each body has labels of its own
         ends |= _changes(tracks[rows])
-    for names in facts[1:]:
-        ends |= _changes(names[rows])
     if frames is not None:
         ends |= np.diff(frames[rows]) < 0
     if times is not None and len(steps := np.diff(times[rows])):
         ends |= (steps < -LONGEST_STEP_BACK) | (steps > max(_PAUSE, 10 * np.median(steps)))
-    takes = np.split(rows, np.flatnonzero(ends) + 1)
+    breaks = ends.copy()
+    for names in facts[1:]:
+        ends |= _changes(names[rows])
+    takes = _takes(rows, ends, breaks, facts[0], facts[1])
     ends |= _changes(facts[0][rows])
     if sheet.modality == "inertial" and 2 * ends.sum() > len(rows):
         raise table.error(1, label, "most runs of one label are a single row; are the rows shuffled?")
@@ -148,6 +149,24 @@ def find_runs(sheet: Sheet, label: int, subject: int | None) -> tuple[list[tuple
     parts = zip(np.split(rows, starts[1:]), others, strict=True)
     runs = [(Run._make([*(names[part[0]] for names in facts), other]), part) for part, other in parts]
     return [(run, part) for run, part in runs if run.label], takes
+
+
+def _takes(
+    rows: np.ndarray, ends: np.ndarray, breaks: np.ndarray, labels: np.ndarray, subjects: np.ndarray
+) -> list[np.ndarray]:
+    """The rows, parted at `ends`. Rows between actions often have no trial or subject of their own, so a piece without
+    any label stays with its neighbours, unless the clock `breaks` there or they are another subject's."""
+    starts = np.flatnonzero(np.r_[True, ends])
+    labelled = np.logical_or.reduceat(labels[rows] != "", starts)
+    kept, owner = [], ""
+    for piece, start in enumerate(starts):
+        subject = subjects[rows[start]]
+        is_other = bool(owner and subject) and subject != owner
+        if piece and (breaks[start - 1] or is_other or labelled[piece - 1 : piece + 1].all()):
+            kept.append(start)
+            owner = ""
+        owner = owner or subject
+    return np.split(rows, kept)
 
 
 def _possible_subjects(sheet: Sheet, labels: np.ndarray, rows: np.ndarray, ends: np.ndarray) -> list[str]:
