@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 
 from fastfusion.errors import InputError
@@ -75,17 +76,22 @@ class LiveSegments:
             self._reasons.append(prediction.reason)
             *closed, last = self._decoder.segments(ended=False, since=self._decided)
             self._report([segment for segment in closed if segment.end <= self._decoder.steps - self._lag], self.grid)
-            self.current = self._span(last, self.grid)
+            self.current = self.segmenter.span(*self._undecided(last, self.grid))
 
     def _report(self, segments: list[Segment], grid: Grid) -> None:
         for segment in segments:
             # The account may have changed since the last report. What lies mostly before that one's end is dropped.
-            if segment.start + segment.end > 2 * self._decided and (span := self._span(segment, grid)):
-                self.waiting.append(span)
+            if segment.start + segment.end > 2 * self._decided and (
+                spans := self.segmenter.spans(*self._undecided(segment, grid))
+            ):
+                self.waiting.extend(spans)
                 self._decided = segment.end
 
-    def _span(self, segment: Segment, grid: Grid) -> Span | None:
+    def _undecided(
+        self, segment: Segment, grid: Grid
+    ) -> tuple[Segment, Grid, Callable[[float], float], list[str | None]]:
+        """What the segmenter needs to make spans of the segment's part that is not yet reported."""
         forgotten = self._decoder.steps - len(self._reasons)
         start, end = (max(round(step) - forgotten, 0) for step in (segment.start, segment.end))
         segment = segment._replace(start=max(segment.start, self._decided))
-        return self.segmenter.span(segment, grid, lambda frame: frame / self._fps, list(self._reasons)[start:end])
+        return segment, grid, lambda frame: frame / self._fps, list(self._reasons)[start:end]

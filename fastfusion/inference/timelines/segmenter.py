@@ -1,5 +1,6 @@
 """A timeline run on a finished recording: the network on each step's window, and then the decoder."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -42,11 +43,11 @@ class Segmenter:
     def scan(self, timeline: Timeline) -> list[Span]:
         """A stretch that the run cannot judge is a span with a reason and no label."""
         steps = self.steps(timeline, 0, timeline.length)
-        spans = [
-            self.span(segment, steps.grid, steps.seconds, steps.reasons[round(segment.start) : round(segment.end)])
-            for segment in decode(steps.probabilities, self.plan.decoding)
-        ]
-        return list(filter(None, spans))
+        spans = []
+        for segment in decode(steps.probabilities, self.plan.decoding):
+            reasons = steps.reasons[round(segment.start) : round(segment.end)]
+            spans += self.spans(segment, steps.grid, steps.seconds, reasons)
+        return spans
 
     def steps(self, timeline: Timeline, first: float, last: float) -> Steps:
         grid = Grid.at_pace(self.plan.window, self.plan.stride, self.rates.pace(timeline), first, last)
@@ -64,6 +65,24 @@ class Segmenter:
         """The spans by the likeliest states, even of windows that are unlike the training data."""
         segments = decode(steps.probabilities, decoding or self.plan.decoding)
         return list(filter(None, (self.span(segment, steps.grid, steps.seconds, ()) for segment in segments)))
+
+    def spans(
+        self, segment: Segment, grid: Grid, seconds: Callable[[float], float], reasons: Sequence[str | None]
+    ) -> list[Span]:
+        """The segment's span, or else each stretch of its idle time that could not be judged for a window or more.
+
+        `reasons` are those of its last steps.
+        """
+        if span := self.span(segment, grid, seconds, reasons):
+            return [span]
+        found, end = [], round(segment.end) - len(reasons)
+        for is_doubted, group in itertools.groupby(reasons, bool):
+            own = list(group)
+            start, end = end, end + len(own)
+            if is_doubted and len(own) * grid.stride >= grid.window:
+                stretch = segment._replace(start=max(start, segment.start), end=min(end, segment.end))
+                found.append(self.span(stretch, grid, seconds, own))
+        return list(filter(None, found))
 
     def span(
         self, segment: Segment, grid: Grid, seconds: Callable[[float], float], reasons: Sequence[str | None]

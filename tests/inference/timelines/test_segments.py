@@ -52,6 +52,15 @@ def test_a_stretch_that_was_not_recorded_has_a_reason_and_no_label(predictor):
     assert_found(others, start=60 / RATE)
 
 
+def test_a_gap_does_not_vanish_in_the_idle_time_around_it(predictor):
+    rest = np.tile(SAMPLES[: SPANS[0][1] - 5], (4, 1))
+    recording, window = np.concatenate([rest, np.full((60, 3), np.nan), rest]), training.SlidingWindow(predictor)
+    (gap,) = window.scan(recording)
+    assert (gap.label, gap.reason) == (None, "most samples are missing")
+    np.testing.assert_allclose([gap.start * RATE, gap.end * RATE], [len(rest), len(rest) + 60], atol=3.01)
+    assert [*filter(None, [window.push(recording)]), *window.finish()] == [gap]
+
+
 def test_a_recording_in_another_unit_gets_no_labels(predictor):
     spans = training.SlidingWindow(predictor).scan(1000 * SAMPLES)
     assert {span.label for span in spans} == {None}
