@@ -32,7 +32,10 @@ def check_same_sensors(source: Run, form: ClipFormat) -> None:
 def start_from(source: Run, task: Task, model: nn.Module) -> str:
     """Loads every weight but the last layer's, where only classes of the same name carry over. Says what it did."""
     if difference := first_difference(source.task.meaning(), task.meaning()):
-        raise InputError(f"{source.folder}: was started with {difference}; fine-tuning needs the same setting")
+        raise InputError(
+            f"{source.folder}: was started with {difference}; fine-tuning needs the same setting, "
+            "so give that run's recipe.toml as the recipe"
+        )
     weights, new = dict(source.weights), model.state_dict()
     places = places_in(source.task.classes, task.classes)
     rows, source_rows = np.flatnonzero(places >= 0).tolist(), places[places >= 0].tolist()
