@@ -53,6 +53,34 @@ def test_a_label_on_every_row_may_name_idle_time_and_one_action_is_enough(tmp_pa
     assert training.evaluate(tmp_path / "run").scores() == results["test"]
 
 
+def write_rows(folder, idle, action):
+    samples, spans = performance(0, [("lift", 1.5, 2)] * 3)
+    labels = np.full(len(samples), idle, object)
+    for _, start, end in spans:
+        labels[start:end] = action
+    rows = [f"{x},{y},{z},{label}" for (x, y, z), label in zip(samples, labels, strict=True)]
+    (folder / "a.csv").write_text("\n".join(["ax,ay,az,label", *rows]))
+    return folder / "a.csv"
+
+
+@pytest.mark.parametrize("label", ["0", "-1", "-"])
+def test_a_label_that_may_mean_idle_time_is_asked_about(tmp_path, label):
+    path = write_rows(tmp_path, label, "1")
+    with pytest.raises(InputError, match=f"--set timeline.idle={label}, and otherwise"):
+        course_of(path, *BRIEF)
+    assert course_of(path, *BRIEF, f"timeline.idle={label}").task.timeline.actions == ["1"]
+    assert set(course_of(path, *BRIEF, "timeline.idle=[]").task.timeline.actions) == {label, "1"}
+
+
+def test_beside_unlabelled_time_the_label_0_is_an_action(tmp_path):
+    assert course_of(write_rows(tmp_path, "", "0"), *BRIEF).task.timeline.actions == ["0"]
+
+
+def test_a_label_cannot_have_the_name_of_another_ones_state(tmp_path):
+    with pytest.raises(InputError, match="rename that label"):
+        course_of(write_rows(tmp_path, "lift (end)", "lift"), *BRIEF)
+
+
 def test_the_decoder_is_chosen_without_the_test_recordings_and_kept(recordings, tmp_path, monkeypatch):
     used = []
 

@@ -1,6 +1,7 @@
 """A timeline run's way through training: its plan and windows before the loop, its decoder and scores after it."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,18 +17,20 @@ from fastfusion.inference.timelines.segmenter import segmenter_of
 from fastfusion.inference.timelines.truth import Truth, read_truth
 from fastfusion.inference.window_reader import WindowReader
 from fastfusion.inference.windows import TIMED, Length, Rates
-from fastfusion.recipes.recipe import Recipe
+from fastfusion.recipes.recipe import Recipe, TimelineSettings
 from fastfusion.runs.folder import Run
 from fastfusion.runs.selection import Selection, Split
 from fastfusion.runtime.distributed import World
 from fastfusion.tasks import task_class
-from fastfusion.tasks.timeline import TimelinePlan
+from fastfusion.tasks.timeline import TimelinePlan, states_of
 from fastfusion.training.timelines.decoding import choose_decoding, learn_decoding
 from fastfusion.training.timelines.lessons import draw_windows
 
 _WINDOW_IN_ACTIONS = 1.5  # of the shortest kind
 _WINDOW_SECONDS = (1.0, 5.0)
 _STEPS_IN_WINDOW = 11
+_NEARLY_ALL = 0.99
+_MAYBE_IDLE = ("0", "-1", "-")
 
 
 class Course:
@@ -48,6 +51,7 @@ class Course:
         self._truths = truths = self._read("train")
         if not any(len(truth.actions) for truth in truths):
             raise InputError(f"{dataset.origin}: every training label is one of timeline.idle, so no action is left")
+        self._check_labels()
         # Read now, so that a fault in them does not show only after the training.
         self._validation = self._read("val")
         if recipe.test:
@@ -60,8 +64,7 @@ class Course:
         self._keep(dataclasses.replace(plan, decoding=decoding))
 
     def notes(self) -> list[str]:
-        seconds = sum((truth.last - truth.first) / truth.timeline.rate for truth in self._truths)
-        busy = sum(np.diff(truth.bounds).sum() / truth.timeline.rate for truth in self._truths)
+        seconds, busy = self._seconds()
         idle = [name for name in self.dataset.classes if name not in self._actions]
         notes = [
             f"Learning a timeline from {counted(len(self._truths), 'recording')} of {seconds / 60:,.1f} minutes, of "
@@ -70,7 +73,7 @@ class Course:
         ]
         if idle:
             notes.append(f"These labels mean idle time, as timeline.idle says: {', '.join(idle)}.")
-        if busy > 0.99 * seconds:
+        if busy > _NEARLY_ALL * seconds:
             notes.append("Hardly any time is idle. If a label stands for idle time, list it in timeline.idle.")
         return notes + ["A timeline does not read the videos."] * ("rgb" in self.dataset.modalities)
 
@@ -91,6 +94,22 @@ class Course:
 
     def evaluate(self, run: Run, split: Split, world: World) -> TimelineEvaluation:
         return evaluate_timelines(_predictor(run, world), Selection.of_split(self.dataset, split), world)
+
+    def _seconds(self) -> tuple[float, float]:
+        """Of the training recordings, and of the actions in them."""
+        seconds = sum((truth.last - truth.first) / truth.timeline.rate for truth in self._truths)
+        return seconds, sum(np.diff(truth.bounds).sum() / truth.timeline.rate for truth in self._truths)
+
+    def _check_labels(self) -> None:
+        origin, (seconds, busy) = self.dataset.origin, self._seconds()
+        if twice := [state for state, count in Counter(states_of(self._actions)).items() if count > 1]:
+            raise InputError(f"{origin}: a timeline needs the name '{twice[0]}' for a state; rename that label")
+        if busy > _NEARLY_ALL * seconds and self._recipe.timeline.idle == TimelineSettings.idle:
+            for label in (label for label in _MAYBE_IDLE if label in self._actions):
+                raise InputError(
+                    f"{origin}: no time is idle, unless the label {label} means that. "
+                    f"If it does, add --set timeline.idle={label}, and otherwise --set timeline.idle=[]"
+                )
 
     def _keep(self, plan: TimelinePlan) -> None:
         self._plan, self.task.facts["timeline"] = plan, dataclasses.asdict(plan)
