@@ -33,7 +33,8 @@ class Planes {
     std::fill(&floats_[0], origin_, 0.f);
     for (Index c = 0; c < channels; ++c) {
       for (Index h = 0; h < grid.height; ++h) store(row(c, h) + pitch - kLanes, Vec{});
-      std::fill_n(row(c, grid.height), pitch + (c + 1 == channels ? kLanes : 0), 0.f);
+      // A stencil's unused lanes reach the next plane, which a short slab never fills, and 0 · NaN would spoil a sum.
+      std::fill_n(row(c, grid.height), pitch + kLanes, 0.f);
     }
   }
 

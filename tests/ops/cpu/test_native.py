@@ -14,7 +14,7 @@ from fastfusion.ops.cpu import _native
 from fastfusion.runtime import allocator
 from fastfusion.verify import all_cases, check, runnable
 from fastfusion.verify.calls import differentiate, draw_arguments, function
-from fastfusion.verify.cases import batch_norm_act, beta_attention
+from fastfusion.verify.cases import batch_norm_act, beta_attention, csa
 from tests.ops.cpu.cases import CPU, RANDOM, SHARED, THREADED
 
 BUILDS = {"portable": None, "avx2": ("AVX2", "AVX512"), "avx512": ("AVX512",)}
@@ -68,13 +68,27 @@ def set_threads():
 
 
 @pytest.mark.parametrize("case", THREADED, ids=lambda case: case.name)
-def test_the_number_of_threads_changes_no_bit(case, set_threads):
+def test_the_number_of_threads_changes_no_bit(case, set_threads, poisoned_scratch):
     def results(threads):
         set_threads(threads)
         arguments = draw_arguments(case, torch.float32, CPU)
         return differentiate(function(case)(**arguments), arguments)
 
     torch.testing.assert_close(results(3), results(1), rtol=0, atol=0)
+
+
+def test_a_thread_may_start_with_a_short_slab(set_threads, poisoned_scratch):
+    """The slabs have 48 and 12 channels, and the first takes so long that another thread gets the second."""
+    case = csa.row("short slab", (1, 60, 200, 107), 12, memory_format=torch.channels_last)
+    arguments = draw_arguments(case, torch.float32, CPU)
+    y = function(case)(**arguments)
+
+    def gradient(threads):
+        set_threads(threads)
+        return torch.autograd.grad(y, arguments["conv3x3_weight"], y.detach(), retain_graph=True)[0]
+
+    expected = gradient(1)
+    assert all(torch.equal(gradient(2), expected) for _ in range(5))
 
 
 def test_the_threads_are_pytorchs():
