@@ -41,9 +41,9 @@ def convert(model: nn.Module) -> Report:
             continue
         if not replacement and re.search("attention|attn|^ema", type(module).__name__, re.IGNORECASE):
             unknown.append((name, module))
-    known = {model.get_submodule(name) for name in (*report.changed, *report.left)}
+    found = {model.get_submodule(name) for name in (*report.changed, *report.left, *dict(unknown))}
     for name, module in unknown:
-        if known.isdisjoint(module.modules()):  # or it is only a wrapper
+        if found.intersection(module.modules()) == {module}:  # or it is only a wrapper
             is_theirs = type(module).__module__.startswith("transformers")
             why = "needs fastfusion.register_with_transformers" if is_theirs else "is of no kind that can be converted"
             report.left[name] = f"{type(module).__name__} {why}"

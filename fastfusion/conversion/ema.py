@@ -5,6 +5,7 @@ Its layers make a module a candidate. Whether it computes CSA, only the check ca
 
 from functools import partial
 from inspect import signature
+from numbers import Number
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from fastfusion.nn._tools import extended, is_plain
 from fastfusion.nn.csa import kernel_weights
 
 _HELPERS = (nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool1d, nn.Softmax, nn.Sigmoid, nn.Identity, nn.Flatten)
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class EMA(Converted):
@@ -28,11 +30,14 @@ class EMA(Converted):
             return super().forward(x) if y is None else y
 
     def _on_kernels(self: Any, x: Tensor) -> Tensor | None:
-        (names, helpers, channels, residual), layers = self.fastfusion_plan, self._modules
+        (names, helpers, settings, channels, residual), layers = self.fastfusion_plan, self._modules
         if not backend.accelerates(x) or x.ndim != 4 or x.shape[1] != channels or x.numel() == 0:
             return None
         if not all(is_plain(layers.get(name), kind) for name, kind in helpers):
             return None
+        for name, checked in settings:  # such as a weight that a schedule raises from zero
+            if type(now := getattr(self, name, None)) is not type(checked) or now != checked:
+                return None
         conv1x1, conv3x3, gn = [layers.get(name) for name in names]
         if (weights := kernel_weights(conv1x1, conv3x3, gn)) is None:
             return None
@@ -60,6 +65,9 @@ def replacements(module: Any) -> list[Replacement]:
         return []
     helpers = {name: type(child) for name, child in module.named_children() if name not in names}
     own = [name for name, x in (*module._parameters.items(), *module._buffers.items()) if x is not None]
+    attributes = {name: x for name, x in vars(module).items() if name not in _OF_EVERY_MODULE}
+    own += [name for name, x in attributes.items() if isinstance(x, (Tensor, list, dict, set))]  # they change unseen
+    settings = tuple((name, x) for name, x in attributes.items() if x is None or isinstance(x, (Number, str)))
     if extra := own + [name for name, kind in helpers.items() if kind not in _HELPERS]:
         raise UnfitError(f"has {extra[0]}, which EMA attention does not")
     if len(signature(module.forward).parameters) != 1:
@@ -71,14 +79,14 @@ def replacements(module: Any) -> list[Replacement]:
     if kernel_weights(conv1x1, conv3x3, gn) is None:
         raise UnfitError("has a layer with other settings than EMA attention's")
     # The number of groups is among its attributes, under whatever name.
-    numbers = {name: n for name, n in vars(module).items() if type(n) is int and 0 < n * c <= 2**14}
+    numbers = {name: n for name, n in settings if type(n) is int and 0 < n * c <= 2**14}
     counts = dict.fromkeys(numbers[name] for name in sorted(numbers, key=lambda name: name not in ("groups", "factor")))
     return [
         Replacement(
             extended(EMA, module.__class__),
             "ops.csa",
             partial(_probes, groups * c),
-            {PLAN: (names, tuple(helpers.items()), groups * c, residual)},
+            {PLAN: (names, tuple(helpers.items()), settings, groups * c, residual)},
         )
         for groups in counts or (8, 16, 32, 4)
         for residual in (False, True)

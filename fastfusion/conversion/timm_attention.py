@@ -32,14 +32,14 @@ class Attention(Converted):
             return self.scripted_forward(x, attn_mask, is_causal)
         else:  # noqa: RET505  (TorchScript skips only a branch)
             worth = worth_calling(x, self.num_heads, attn_mask is None and is_causal is False, self.head_dim)
-            # People hook `attn_drop` to see the map.
-            if worth and is_plain(self.attn_drop, nn.Dropout) and (attn_mask is None or not is_causal):
+            if worth and attn_mask is not None:  # timm's unfused branch has its own rules for masks
+                worth = self.fused_attn and not is_causal
+            if worth and is_plain(self.attn_drop, nn.Dropout):  # people hook it to see the map
                 return self._attend(x, attn_mask, is_causal)
             if is_causal is not False:  # under torch.fx it has no truth value
                 return super().forward(x, attn_mask, is_causal)
-            return (
-                super().forward(x) if attn_mask is None else super().forward(x, attn_mask)
-            )  # an older timm takes less
+            # An older timm takes fewer arguments.
+            return super().forward(x) if attn_mask is None else super().forward(x, attn_mask)
 
     def _attend(self: Any, x: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
         dropout, scale = _options(self)

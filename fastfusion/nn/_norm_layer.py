@@ -4,7 +4,7 @@ Were `BatchNormAct` itself such a norm, a tool that replaces it would drop the a
 one. The child holds no state of its own: it reads and writes its owner's, whose state-dict keys therefore stay flat.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,14 +20,16 @@ _SHARED = frozenset((*_TENSORS, *_SETTINGS))
 class Borrowing(nn.Module):
     """Makes a norm use the state of its `owner`."""
 
+    owner: Any  # kept in `__dict__`, or it would be a child
+
     def __getattr__(self, name: str) -> Any:
         if name in _SHARED and "owner" in self.__dict__:
-            return getattr(self.__dict__["owner"], name)
+            return getattr(self.owner, name)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SHARED and "owner" in self.__dict__:
-            setattr(self.__dict__["owner"], name, value)
+            setattr(self.owner, name, value)
         else:
             super().__setattr__(name, value)
 
@@ -36,8 +38,29 @@ class Borrowing(nn.Module):
     ) -> Iterator[tuple[str, nn.Parameter]]:
         """For `norm.requires_grad_(False)`. A walk over each module's own parameters still meets each once."""
         if recurse:
-            yield from self.__dict__["owner"].named_parameters(prefix, False, remove_duplicate)
+            yield from self.owner.named_parameters(prefix, False, remove_duplicate)
         yield from super().named_parameters(prefix, recurse, remove_duplicate)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        if recurse:
+            yield from self.owner.named_buffers(prefix, False, remove_duplicate)
+        yield from super().named_buffers(prefix, recurse, remove_duplicate)
+
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        """The owner's, unless a parent is collecting and so has it already."""
+        is_collected = arguments or options.get("destination") is not None
+        return super().state_dict(*arguments, **options) if is_collected else self.owner.state_dict(**options)
+
+    def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
+        return self.owner.load_state_dict(*arguments, **options)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """For `norm.float()` in a 16-bit model. Moving or casting the owner's tensors twice does no harm."""
+        if recurse:
+            self.owner._apply(fn, recurse=False)
+        return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)}" for name in _SETTINGS[:-1])
@@ -55,12 +78,14 @@ class NormLayer(Borrowing, nn.BatchNorm2d):
         self.__dict__["owner"] = owner
 
     def forward(self, input: Tensor, sample_weight: Tensor | None = None) -> Tensor:
-        norm = self.__dict__["owner"].arguments(input, None, sample_weight)
+        norm = self.owner.arguments(input, None, sample_weight)
         return normalise(input, None, norm._replace(negative_slope=1.0))
 
 
 def adopt(owner: nn.Module, layer: nn.Module) -> nn.Module:
     """The child that `owner` keeps when a tool gives it `layer`. The state of `layer` becomes the owner's."""
+    if isinstance(layer, Borrowing) and getattr(owner, "_is_replica", False):  # DataParallel has copied both
+        layer.__dict__["owner"] = owner
     if any(isinstance(part, Borrowing) for part in layer.modules()):  # the same child, perhaps wrapped
         return layer
     tensors: dict[str, Any] = {name: getattr(layer, name, None) for name in _TENSORS}

@@ -1,7 +1,10 @@
 """Batch norm with its residual and activation, alone or behind a convolution."""
 
 import copy
-from typing import Any, Self
+from collections.abc import Callable
+from functools import wraps
+from numbers import Real
+from typing import Any, ParamSpec, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +21,21 @@ from fastfusion.ops.batch_norm_act import Norm, normalise
 from fastfusion.ops.fusions.normalise_twice import normalise_twice
 from fastfusion.shapes import channels_last
 
+_Arguments = ParamSpec("_Arguments")
+
+
+def _refusing_a_slope_as_eps(init: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """`BatchNormAct(64, 0.1)` reads as a slope, and taking it for PyTorch's eps would drop the activation unnoticed."""
+
+    @wraps(init)
+    def checked(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> None:
+        eps = arguments[2] if len(arguments) > 2 and "negative_slope" not in options else None
+        if isinstance(eps, Real) and not 0 < float(eps) < 0.01:
+            raise TypeError(f"{eps} could be a slope or an eps: pass it as negative_slope= or as eps=")
+        init(*arguments, **options)
+
+    return checked
+
 
 class BatchNormAct(_NormBase):
     """`ops.batch_norm_act` on [B,C,...], with the arguments and the state of `torch.nn.BatchNorm1d`, 2d and 3d.
@@ -27,11 +45,7 @@ class BatchNormAct(_NormBase):
 
     layer: nn.Module
 
-    def __new__(cls, *arguments: Any, **options: Any) -> Self:
-        if len(arguments) > 1 and "negative_slope" not in options and not 0 < arguments[1] < 0.01:
-            raise TypeError(f"{arguments[1]} could be a slope or an eps: pass it as negative_slope= or as eps=")
-        return super().__new__(cls)
-
+    @_refusing_a_slope_as_eps
     def __init__(
         self,
         num_features: int,
@@ -52,13 +66,16 @@ class BatchNormAct(_NormBase):
         self.layer = NormLayer(self)
         keep_whole_in_fx(self)
 
-    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]  # tools read the signature
-
     def add_module(self, name: str, module: nn.Module | None) -> None:
         super().add_module(name, adopt(self, module) if name == "layer" and module is not None else module)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, adopt(self, value) if name == "layer" else value)
+
+    def train(self, mode: bool = True) -> Self:
+        for child in self.children():  # `layer` sets the flag, unless someone has pinned its mode
+            child.train(mode)
+        return self
 
     def is_whole(self) -> bool:
         """Whether the norm is still ours to run, in one pass with the residual and the activation."""
@@ -109,6 +126,8 @@ class BatchNormAct(_NormBase):
         mean, var, batches = held["running_mean"], held["running_var"], held["num_batches_tracked"]
         if self.training and not self.track_running_stats:
             mean = var = batches = None
+        elif not self.training and mean is None:
+            batches = None
         if (momentum := self.momentum) is None:  # the plain mean over all batches
             momentum = 1 / (int(batches) + 1) if self.training and batches is not None else 0.0
         if weight is None:

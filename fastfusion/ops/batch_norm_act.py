@@ -90,6 +90,8 @@ def check_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> str | None:
         raise TypeError("weight and bias must be tensors")
     if not isinstance(norm.momentum, int | float) or not 0 <= norm.momentum <= 1:
         raise ValueError(f"momentum must be a number from 0 to 1, not {norm.momentum!r}")
+    if not (norm.eps > 0 or (norm.eps == 0 and not norm.training)):
+        raise ValueError(f"eps must be positive, or 0 outside training, not {norm.eps}")
     if (norm.running_mean is None) != (norm.running_var is None) or (norm.running_mean is None and not norm.training):
         raise ValueError("running_mean and running_var go together, and are needed outside training")
     if norm.sample_weight is not None:

@@ -49,6 +49,30 @@ def test_ema_is_known_by_its_structure(kind, size):
         converted(x.repeat(1, 2, 1, 1))
 
 
+class WarmingUp(EMA):
+    def forward(self, x):
+        return super().forward(x) + self.share * x
+
+
+@pytest.mark.parametrize("share", [0.5, torch.tensor([0.0, 0.5, 1.0])])
+def test_ema_follows_an_attribute_that_changes_later(share):
+    original, x = changed(WarmingUp(8, 2), share=0.0), torch.randn(2, 8, 4, 3)
+    fastfusion.convert(converted := copy.deepcopy(original))
+    with forced("cpu") as ran:
+        converted(x)
+        original.share = converted.share = share
+        assert_close(converted(x), original(x))
+    assert ran == [("csa", "cpu")]
+
+
+def test_timms_unfused_branch_keeps_its_masks():
+    module, x, mask = changed(timm.layers.Attention(8, 2), fused_attn=False), torch.randn(2, 3, 8), torch.randn(3)
+    expected = module(x, mask.half())
+    assert fastfusion.convert(module).changed
+    with forced("cpu"):
+        assert_close(module(x, mask.half()), expected)
+
+
 class UniformShares(EMA):
     """Right while the norm's bias is zero, as it is in a fresh module."""
 
@@ -110,6 +134,8 @@ LEFT = {
     "more than the feature map": [lambda: Masked(8, 2)],
     "could not be checked: ValueError: needs a GPU": [lambda: Failing(8, 2)],
     "has gate,": [lambda: changed(EMA(8, 2), gate=nn.Parameter(torch.zeros(1)))],
+    "has share,": [lambda: changed(WarmingUp(8, 2), share=torch.zeros(1))],
+    "has maps,": [lambda: changed(EMA(8, 2), maps=[])],
     "has drop,": [lambda: changed(EMA(8, 2), drop=nn.Dropout(0.0))],
     "other settings": [lambda: changed(EMA(8, 2), gn=nn.GroupNorm(1, 4))],
     "pruned": [lambda: pruned(EMA(8, 2))],
@@ -154,6 +180,11 @@ def test_the_report_joins_what_is_alike_and_names_no_wrapper():
         "  left 6: Louder overrides the forward of MultiheadAttention",
     ]
     assert type(shared.inner) is fastfusion.nn.MultiheadAttention
+
+
+def test_the_report_names_no_wrapper_of_an_unknown_module():
+    wrapper = changed(SelfAttention(), inner=timm.layers.AttentionPoolLatent(8, num_heads=2))
+    assert list(fastfusion.convert(wrapper).left) == ["inner"]
 
 
 class Named(nn.MultiheadAttention):

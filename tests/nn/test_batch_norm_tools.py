@@ -62,6 +62,22 @@ def test_a_positional_slope_is_refused_and_an_eps_is_not():
             nn.BatchNormAct(8, slope)
 
 
+def test_a_subclass_has_its_own_arguments():
+    class Leaky(nn.BatchNormAct):
+        def __init__(self, channels, slope, by_name):
+            super().__init__(channels, negative_slope=slope) if by_name else super().__init__(channels, slope)
+
+    assert Leaky(8, 0.2, True).negative_slope == 0.2
+    with pytest.raises(TypeError, match="negative_slope="):
+        Leaky(8, slope=0.2, by_name=False)
+
+
+@pytest.mark.parametrize(("eps", "training"), [(0.0, True), (-1.0, False)])
+def test_an_eps_that_torch_refuses(eps, training):
+    with pytest.raises(ValueError, match="eps must be positive"):
+        nn.BatchNormAct(4, eps=eps).train(training)(torch.ones(2, 4))
+
+
 def each_norm(change):
     return lambda model: model.apply(lambda module: isinstance(module, _BatchNorm) and change(module))
 
@@ -82,6 +98,19 @@ def to_group_norm(model):
                 setattr(parent, name, torch.nn.GroupNorm(2, child.num_features))
 
 
+def pin_in_evaluation(model):
+    each_norm(lambda norm: setattr(norm.eval(), "train", lambda mode=True: None))(model)
+    model.train()
+
+
+def forget_statistics(norm):
+    norm.track_running_stats, norm.running_mean, norm.running_var = False, None, None
+
+
+def double_state(norm):
+    norm.load_state_dict({name: 2 * x for name, x in norm.state_dict().items()})
+
+
 TOOLS = {
     "freeze": timm.utils.freeze,
     "unfreeze": freeze_and_thaw,
@@ -97,6 +126,11 @@ TOOLS = {
     "hook": each_norm(lambda norm: norm.register_forward_hook(lambda _, inputs, y: y - 1)),
     "prune": lambda model: prune.l1_unstructured(model[1], "weight", 0.5),
     "group norm": to_group_norm,
+    "pinned mode": pin_in_evaluation,
+    "test-time adaptation": each_norm(forget_statistics),
+    "state dict": each_norm(double_state),
+    "buffers": each_norm(lambda norm: [x.fill_(3) for x in norm.buffers()]),
+    "cast": each_norm(lambda norm: norm.bfloat16().float()),
 }
 
 
@@ -105,7 +139,7 @@ def test_a_tool_has_the_same_effect(tool):
     ours, theirs = pair()
     for model in (ours, theirs):
         TOOLS[tool](model)
-    if tool not in ("hook", "prune"):  # which torch's own cannot copy either
+    if tool not in ("hook", "prune", "pinned mode"):  # which torch's own cannot copy either
         ours = pickle.loads(pickle.dumps(copy.deepcopy(ours)))
     assert_trains_alike(ours, theirs)
     assert set(ours.state_dict()) - set(theirs.state_dict()) <= {"1.num_batches_tracked"}
@@ -122,6 +156,15 @@ def test_a_synchronised_norm_is_torchs_own_and_keeps_the_parameters():
     assert all(weight is before[name] for name, weight in norm.named_parameters(remove_duplicate=False))
     with pytest.raises(RuntimeError, match="SyncBatchNorm cannot weigh samples"):
         norm(torch.randn(3, 4), sample_weight=torch.ones(3))
+
+
+def test_a_data_parallel_replica_uses_its_own_copies():
+    timm.utils.freeze(model := pair()[0])
+    norm, x = model[1], torch.randn(2, 4, 2, 2)
+    replica = norm._replicate_for_data_parallel()  # the steps of `replicate`, which needs GPUs
+    replica.layer = norm.layer._replicate_for_data_parallel()
+    replica.weight, replica.bias = 2 * norm.weight, 2 * norm.bias
+    assert_close(replica(x), 2 * norm(x))
 
 
 def test_an_unfrozen_norm_takes_the_kernels_again():
