@@ -121,7 +121,16 @@ def _watched() -> bool:
         return True
     if torch.compiler.is_compiling():
         return torch.compiler.is_exporting()
-    return torch._C._is_tracing() or has_dispatch_mode()
+    return torch._C._is_tracing() or (has_dispatch_mode() and not _only_checkpointing())
+
+
+def _only_checkpointing() -> bool:
+    """Selective checkpointing keeps or repeats whole operators. It is there to save memory, as the kernels are."""
+    import torch
+    from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
+
+    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return all(isinstance(mode, (_CachingTorchDispatchMode, _CachedTorchDispatchMode)) for mode in modes)
 
 
 def has_dispatch_mode() -> bool:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastfusion import layouts, nn, use_backend
@@ -217,6 +218,23 @@ def test_transforms_and_the_flop_counter(name, device):
     assert_near(per_sample, x.grad)
     assert flops == use_backend("reference")(results)()[1]
     assert (flops > 0) == (name not in ("BatchNormAct", "MCANet"))
+
+
+@pytest.mark.parametrize("name", ["MAA", "BetaAttention", "FTMT"])
+@pytest.mark.parametrize("keeps_ours", [False, True])
+def test_selective_checkpointing_keeps_the_kernels(name, keeps_ours, backend, place):
+    module, x = build(name, place, batch=1)
+
+    def contexts():
+        return create_selective_checkpoint_contexts(lambda _, op, *a, **k: keeps_ours and op.namespace == "fastfusion")
+
+    def gradients(outputs):
+        return torch.autograd.grad(as_tuple(outputs)[0].square().sum(), list(module.parameters()), allow_unused=True)
+
+    with forced(backend) as ran:
+        result = gradients(checkpoint(module.train(), x, use_reentrant=False, context_fn=contexts))
+    assert backend in {taken for _, taken in ran}
+    assert_close(result, gradients(module(x)), rtol=1e-3, atol=1e-3)
 
 
 @each_module
