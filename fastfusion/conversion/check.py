@@ -26,12 +26,17 @@ def verified(module: nn.Module, candidates: Sequence[Replacement]) -> Replacemen
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
         torch.device("cpu"),
-        forced("cpu"),  # or inputs this small would be left to PyTorch
+        forced("cpu") as ran,  # or inputs this small would be left to PyTorch
     ):
         torch.default_generator.manual_seed(0)
         for candidate in candidates:
             try:
+                ran.clear()
                 _compare(_stand_in(module), candidate)
+                if not ran:  # the original was compared with itself
+                    raise UnfitError(
+                        f"would never reach {candidate.runs}, because of a changed layer or a tool in force"
+                    )
             except UnfitError as reason:
                 differences.append(reason)
             except Exception as error:  # the user's code may raise anything

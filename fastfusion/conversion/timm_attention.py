@@ -33,7 +33,7 @@ class Attention(Converted):
         else:  # noqa: RET505  (TorchScript skips only a branch)
             worth = worth_calling(x, self.num_heads, attn_mask is None and is_causal is False, self.head_dim)
             if worth and attn_mask is not None:  # timm's unfused branch has its own rules for masks
-                worth = self.fused_attn and not is_causal
+                worth = bool(self.fused_attn) and not is_causal
             if worth and is_plain(self.attn_drop, nn.Dropout):  # people hook it to see the map
                 return self._attend(x, attn_mask, is_causal)
             if is_causal is not False:  # under torch.fx it has no truth value

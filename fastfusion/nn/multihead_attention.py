@@ -51,8 +51,9 @@ class MultiheadAttention(nn.MultiheadAttention):
     ) -> bool:
         """Whether the call is one for our attention, and has the shapes that PyTorch would ask of it."""
         # PyTorch has a native path for inference, which beats its own function.
-        is_native = not self.training and self.batch_first and query is key and mask is None and self.num_heads % 2 == 0
-        if is_native and not torch.is_grad_enabled() and not worth_calling(query, self.num_heads, padding is None):
+        infers = not self.training and not torch.is_grad_enabled() and self.batch_first and query is key
+        is_native = infers and self.num_heads % 2 == 0 and (mask is None or mask.dtype == torch.bool)
+        if is_native and not worth_calling(query, self.num_heads, padding is None and mask is None):
             return False
         if self.bias_k is not None or self.add_zero_attn or (is_causal and mask is None):
             return False

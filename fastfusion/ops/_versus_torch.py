@@ -14,6 +14,8 @@ from fastfusion.ops import _dispatch
 from fastfusion.ops._checks import autocast
 
 LARGEST_GRID = 65_535  # PyTorch's GPU kernels give the batch and the heads an axis of the grid each
+_LEAST_WORK = 2**16  # scores that repay the tens of microseconds which a call costs us more than PyTorch
+_SEQUENCE = 256  # each sequence saves about as much as this many scores do
 _LONGEST = {  # tokens on this CPU, by dtype
     "AVX512": {torch.float32: 1024, torch.bfloat16: 0 if torch.cpu._is_amx_tile_supported() else 1024},
     "AVX2": {torch.float32: 8, torch.bfloat16: 1024},
@@ -21,9 +23,8 @@ _LONGEST = {  # tokens on this CPU, by dtype
 
 
 def _on_cpu(q: Tensor, sequences: int, queries: int, keys: int, size: int) -> bool:
-    # A call costs us some tens of microseconds more than PyTorch, and a sequence saves about as much as 256 scores do.
-    length, work = max(queries, keys), sequences * (queries * keys + 256)
-    least = 2**16 if q.dtype != torch.float32 else 2**17 if length <= 32 else 2**18
+    length, work = max(queries, keys), sequences * (queries * keys + _SEQUENCE)
+    least = _LEAST_WORK * (1 if q.dtype != torch.float32 else 2 if length <= 32 else 4)
     if work < least or length > _LONGEST.get(q.dtype, 0) or size > (128 if length <= 8 else 64):
         return False
     threads = 1 if torch.compiler.is_compiling() else torch.get_num_threads()
@@ -72,6 +73,6 @@ def worth_calling(x: Tensor, heads: int, plain: bool, size: int | None = None) -
     if _dispatch._observer is not None or backend._backend != "auto":
         return backend.accelerates(x)
     batch, length, width = x.shape
-    if batch * heads * (length * length + 256) < 2**16 or not backend.accelerates(x):
+    if batch * heads * (length * length + _SEQUENCE) < _LEAST_WORK or not backend.accelerates(x):
         return False
     return _wins(autocast(x[:0]), batch, heads, length, length, size or width // heads, plain)

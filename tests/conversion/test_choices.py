@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastfusion
 from fastfusion.bench.peers.ema import EMA
@@ -142,6 +143,7 @@ LEFT = {
     "overrides the forward": [lambda: Louder(8, 2)],
     "a forward of its own": [lambda: changed(nn.MultiheadAttention(8, 2), forward=print)],
     "add_zero_attn": [lambda: nn.MultiheadAttention(8, 2, add_zero_attn=True)],
+    "would never reach": [lambda: changed(timm.layers.Attention(8, 2), attn_drop=nn.AlphaDropout(0.0))],
     "of no kind": [lambda: timm.layers.AttentionPoolLatent(8, num_heads=2)],
 }
 
@@ -152,6 +154,15 @@ def test_what_is_left_and_why(reason, make):
     report = fastfusion.convert(nn.Sequential(module))
     assert (report.changed, type(module)) == ({}, kind)
     assert reason in report.left["0"]
+
+
+def test_a_variant_does_not_pass_while_a_mode_keeps_the_kernels_out():
+    class Passing(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            return function(*arguments, **options or {})
+
+    with Passing():
+        assert not fastfusion.convert(Detached(8, 2)).changed
 
 
 def test_a_patched_library_fails_the_check(monkeypatch):

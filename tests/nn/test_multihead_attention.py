@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -176,3 +177,10 @@ def test_tools(tool):
     x = torch.randn(4, BATCH, WIDTH)
     y, expected = (tool(Caller(module))(x) for module in pair())
     assert_close(y, expected, **({"rtol": 0.02, "atol": 0.03} if y.dtype == torch.bfloat16 else {}))
+
+
+@pytest.mark.parametrize("mask", [None, torch.ones(3, 3, dtype=torch.bool).triu(1)])
+def test_small_inference_keeps_torchs_native_path(mask):
+    module, x = nn.MultiheadAttention(8, 2, batch_first=True).eval(), torch.randn(2, 3, 8)
+    with torch.no_grad(), mock.patch("torch._native_multi_head_attention", return_value=(x, None)):
+        assert module(x, x, x, need_weights=False, attn_mask=mask)[0] is x
