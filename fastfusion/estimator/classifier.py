@@ -41,6 +41,7 @@ _REWORDED = {
     r"data\.(layout|channels)\b": r"the parameter \1",
     r"put the word imu in the files' names( or set data\.modalities to \S+\])?": "name the axes in the parameter axes",
     r"List the real channels in data\.sensor_columns.*": "Leave it out of the clips",
+    r"data\.sensor_columns can choose": "give the channels and the axes as in fit",
     r"add a 'subject' column": "give fit the subjects as groups",
     r"; (the last good checkpoint|no checkpoint).* In a new --out, lower optimizer\.lr": "; lower learning_rate",
 }

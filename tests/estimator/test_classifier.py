@@ -170,6 +170,12 @@ def test_bad_input_is_named(parameters, y, cause):
         for_sensors().set_params(**parameters).fit(X, labels if y is None else y)
 
 
+def test_a_clip_with_swapped_axes_is_refused_in_the_estimators_words():
+    X, y = waves()
+    with pytest.raises(InputError, match="but 3 are needed; give the channels and the axes as in fit"):
+        for_sensors().fit(X, y).predict([X[0].T])
+
+
 def test_a_clock_among_the_channels_is_refused_in_the_estimators_words():
     X, y = waves()
     with pytest.raises(InputError, match=r"channel 4 runs like a clock.*Leave it out of the clips$"):

@@ -84,6 +84,7 @@ def test_in_this_process_it_mends_notes_and_refuses(ensemble):
         ((gaps[:, :17],), "has 17 joints"),
         (({"inertial": gaps},), "reads skeleton, not 'inertial'"),
         (("clip.csv",), "must be an array of numbers"),
+        (([gaps[0], gaps[1, :17]],), "differ in shape"),
         ((gaps, [0, 1]), "one for each frame"),
     ]:
         with pytest.raises(module["InputError"], match=cause):

@@ -33,7 +33,10 @@ BATCH = 16
 
 def recorded(origin: str, modality: str, values: Any, times: Any, form: ClipFormat) -> Recording:
     """An array as a file of it would be read. `times` are in seconds, or None."""
-    values = np.asarray(values)
+    try:
+        values = np.asarray(values)
+    except ValueError:
+        raise InputError(f"{origin}: the frames of its {modality} differ in shape; fill them up with NaN") from None
     if values.dtype.kind not in "fiu":
         raise InputError(f"{origin}: its {modality} must be an array of numbers")
     part = (
