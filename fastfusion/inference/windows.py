@@ -73,7 +73,8 @@ class Timeline:
         """`fps` is the rate of a recording that has no clock."""
         recording = tracks[main]
         if not (clock := clock_of(recording)):
-            return Timeline(tracks, main, fps, np.arange(recording.frames), None)
+            # Floats, or else each search for a window's bounds would convert them all.
+            return Timeline(tracks, main, fps, np.arange(recording.frames, dtype=np.float64), None)
         positions = (clock.times - clock.times[0]) * clock.rate
         if positions[-1] > MAX_FRAMES:
             raise InputError(f"{recording.origin}: its time spans over {MAX_FRAMES:,} frames; is a timestamp stale?")
