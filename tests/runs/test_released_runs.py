@@ -17,7 +17,9 @@ UCFFORMER = Path(__file__).with_name("ucfformer_0.2.0")
 CLIPS = UCFFORMER / "clips"
 # Both were trained on those clips.
 VERSION_2 = {task: Path(__file__).with_name("run_format_2") / task for task in ("maformer", "ucfformer")}
-FINISHED = {"format 1": UCFFORMER, **VERSION_2}
+VERSION_3 = Path(__file__).with_name("run_format_3")
+FINISHED = {"format 1": UCFFORMER, **VERSION_2, **{f"{task}, format 3": VERSION_3 / task for task in VERSION_2}}
+TIMELINE = VERSION_3 / "timeline"
 
 
 def test_a_run_folder_of_format_1_still_predicts_the_same():
@@ -62,3 +64,21 @@ def test_it_is_fine_tuned_with_its_own_recipe(saved, tmp_path):
     recipe = training.load_recipe(source / "recipe.toml", [f"init_from={source}", "optimizer.lr=1e-12", "epochs=1"])
     training.train(recipe, CLIPS, tmp_path, quiet=True)
     torch.testing.assert_close(weights(tmp_path)["hidden.weight"], weights(source)["hidden.weight"])
+
+
+def assert_finds_the_recorded_segments(run):
+    spans = training.SlidingWindow(training.Predictor(run, device="cpu")).scan(TIMELINE / "recordings/2_inertial.npy")
+    recorded = json.loads((TIMELINE / "segments.json").read_text())
+    assert [vars(span) for span in spans] == [pytest.approx(row | {"reason": None}, abs=1e-4) for row in recorded]
+
+
+def test_a_timeline_run_of_format_3_still_finds_the_same_segments_and_knows_its_test_recording():
+    assert_finds_the_recorded_segments(TIMELINE / "finished")
+    (recording,) = training.evaluate(TIMELINE / "finished", TIMELINE / "recordings").recordings
+    assert recording.name == "2_inertial.npy"
+
+
+def test_its_timeline_checkpoint_resumes_to_the_same_segments(tmp_path):
+    run = shutil.copytree(TIMELINE / "interrupted", tmp_path / "run")
+    training.train(run / "recipe.toml", TIMELINE / "recordings", run, resume=True, quiet=True)
+    assert_finds_the_recorded_segments(run)
