@@ -44,11 +44,14 @@ def checkout(tmp_path):
 
 
 def new_environment(folder):
-    """A virtual environment that links to this one's packages, but not to Triton or to the checkout."""
+    """A virtual environment that links to this one's packages, but not to Triton or to the checkout.
+
+    Nor to the package `kernels` that transformers brings, so that a stray copy of our own would show.
+    """
     venv.create(folder, symlinks=True)
     (site,) = folder.glob("lib/python*/site-packages")
     for package in Path(sysconfig.get_path("purelib")).iterdir():
-        if package.suffix != ".pth" and not any(word in package.name for word in ("triton", "fastfusion")):
+        if package.suffix != ".pth" and not any(word in package.name for word in ("triton", "fastfusion", "kernels")):
             (site / package.name).symlink_to(package)
     return site
 

@@ -4,8 +4,9 @@ Were `BatchNormAct` itself such a norm, a tool that replaces it would drop the a
 one. The child holds no state of its own: it reads and writes its owner's, whose state-dict keys therefore stay flat.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -20,15 +21,28 @@ _SHARED = frozenset((*_TENSORS, *_SETTINGS))
 class Borrowing(nn.Module):
     """Makes a norm use the state of its `owner`."""
 
-    owner: Any  # kept in `__dict__`, or it would be a child
+    @property
+    def owner(self) -> Any:
+        held = self.__dict__["_owner"]  # as an attribute, it would be a child
+        if (owner := held() if isinstance(held, weakref.ref) else held) is None:
+            raise ReferenceError("the BatchNormAct that held this layer's weights is gone")
+        return owner
+
+    def borrow_from(self, owner: nn.Module) -> None:
+        """Weakly, or a dropped model would keep its norms until a garbage collection."""
+        self.__dict__["_owner"] = weakref.ref(owner)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the layer alone keeps a copy of its owner alive."""
+        return super().__getstate__() | {"_owner": self.owner}
 
     def __getattr__(self, name: str) -> Any:
-        if name in _SHARED and "owner" in self.__dict__:
+        if name in _SHARED and "_owner" in self.__dict__:
             return getattr(self.owner, name)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SHARED and "owner" in self.__dict__:
+        if name in _SHARED and "_owner" in self.__dict__:
             setattr(self.owner, name, value)
         else:
             super().__setattr__(name, value)
@@ -75,7 +89,7 @@ class NormLayer(Borrowing, nn.BatchNorm2d):
     def __init__(self, owner: nn.Module) -> None:
         nn.Module.__init__(self)
         del self.__dict__["training"]
-        self.__dict__["owner"] = owner
+        self.borrow_from(owner)
 
     def forward(self, input: Tensor, sample_weight: Tensor | None = None) -> Tensor:
         norm = self.owner.arguments(input, None, sample_weight)
@@ -85,7 +99,7 @@ class NormLayer(Borrowing, nn.BatchNorm2d):
 def adopt(owner: nn.Module, layer: nn.Module) -> nn.Module:
     """The child that `owner` keeps when a tool gives it `layer`. The state of `layer` becomes the owner's."""
     if isinstance(layer, Borrowing) and getattr(owner, "_is_replica", False):  # DataParallel has copied both
-        layer.__dict__["owner"] = owner
+        layer.borrow_from(owner)
     if any(isinstance(part, Borrowing) for part in layer.modules()):  # the same child, perhaps wrapped
         return layer
     tensors: dict[str, Any] = {name: getattr(layer, name, None) for name in _TENSORS}
@@ -102,5 +116,5 @@ def adopt(owner: nn.Module, layer: nn.Module) -> nn.Module:
             setattr(owner, name, layer.__dict__.pop(name))
     kind: type = type(layer)
     layer.__class__ = NormLayer if kind is nn.BatchNorm2d else extended(Borrowing, kind)
-    layer.__dict__["owner"] = owner
+    cast(Borrowing, layer).borrow_from(owner)
     return layer

@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from fastfusion import ops
-from fastfusion.nn._norm_layer import NormLayer, adopt
+from fastfusion.nn._norm_layer import Borrowing, NormLayer, adopt
 from fastfusion.nn._tools import is_plain, keep_whole_in_fx, weight_and_bias
 from fastfusion.nn._twice import twice
 from fastfusion.ops._checks import autocast
@@ -76,6 +76,12 @@ class BatchNormAct(_NormBase):
         for child in self.children():  # `layer` sets the flag, unless someone has pinned its mode
             child.train(mode)
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for child in self._modules.values():
+            if isinstance(child, Borrowing) and child.__dict__.get("_owner") is self:
+                child.borrow_from(self)
 
     def is_whole(self) -> bool:
         """Whether the norm is still ours to run, in one pass with the residual and the activation."""

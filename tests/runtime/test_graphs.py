@@ -1,5 +1,6 @@
 """Graphs and their memory go when their owners go, and never in the middle of a capture."""
 
+import copy
 import gc
 import weakref
 from contextlib import nullcontext
@@ -7,16 +8,17 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from fastfusion import training
+from fastfusion import nn, training
+from fastfusion.runtime.cpu_replay import Replayed
 from fastfusion.runtime.graphs import Graphed, capturing
 from tests.tiny_runs import skeleton_files, train, train_ucfformer
 
 
 @pytest.fixture
 def made(trained, monkeypatch):
-    """Weak references to each new `Graphed` and module, with the garbage collector off."""
+    """Weak references to each new graph and module, with the garbage collector off."""
     references = []
-    for kind in (Graphed, torch.nn.Module):
+    for kind in (Graphed, Replayed, torch.nn.Module):
 
         def noting(self, *arguments, original=kind.__init__, **options):
             references.append(weakref.ref(self))
@@ -42,9 +44,18 @@ def test_a_finished_run_leaves_no_graph_or_model(run, made, clips, tmp_path):
 def test_a_dropped_predictor_leaves_no_graph_or_model(made, trained, clips):
     predictor = training.Predictor(trained)
     predictor.predict(skeleton_files(clips)[0])
-    assert "Graphed" in alive(made)
+    assert {"Graphed", "Replayed"} & alive(made)
     del predictor
     assert alive(made) == set()
+
+
+def test_a_copied_norm_goes_with_its_last_reference_and_its_layer_can_be_copied_alone(made):
+    norm = copy.deepcopy(nn.BatchNormAct(3))
+    layer, reference = copy.deepcopy(norm.layer), weakref.ref(norm)
+    assert norm.layer.weight is norm.weight is not layer.weight
+    del norm
+    assert reference() is None
+    assert torch.equal(layer.weight, torch.ones(3))
 
 
 def test_no_garbage_is_collected_during_a_capture(monkeypatch):
