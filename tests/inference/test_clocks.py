@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.ndimage import convolve1d
 
 from fastfusion import data
 from fastfusion.errors import InputError
@@ -151,7 +152,9 @@ def test_fps_does_not_change_a_timed_files_times(sensor, signal, tmp_path):
 
 
 def test_samples_at_another_rate_are_brought_to_the_runs(sensor, signal):
-    usual = SlidingWindow(sensor, threshold=0, window="2s", stride="2s").scan(signal)
+    # Interpolating to 100 Hz, and the mean of three samples that precedes resampling, come to this filter.
+    averaged = convolve1d(signal, [1 / 6, 2 / 3, 1 / 6], axis=0, mode="nearest")
+    usual = SlidingWindow(sensor, threshold=0, window="2s", stride="2s").scan(averaged)
     doubled = SlidingWindow(sensor, threshold=0, window="2s", stride="2s", fps=100)
     spans = doubled.scan(at(np.arange(600) / 100, signal, 50))
     assert [(s.start, s.end, s.label) for s in spans] == [(s.start, s.end, s.label) for s in usual]
